@@ -1,0 +1,1 @@
+"""Attention kernel generators, one family for each GPU architecture."""

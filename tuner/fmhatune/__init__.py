@@ -1,0 +1,1 @@
+"""Finds the fastest correct fused attention kernel for a shape and a GPU."""
