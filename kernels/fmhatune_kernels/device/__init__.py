@@ -1,0 +1,1 @@
+"""DSL code that every architecture shares."""

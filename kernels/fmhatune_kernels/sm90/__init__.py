@@ -1,0 +1,26 @@
+"""The Hopper family: TMA loads and WGMMA, with producer warps and one to three consumer warpgroups."""
+
+from pathlib import Path
+from typing import Any
+
+from fmhatune_kernels.family import Family, kernel_sources
+from fmhatune_kernels.sm90.config import KNOBS
+from fmhatune_kernels.sm90.defaults import default_config
+from fmhatune_kernels.sm90.plan import Plan, make_plan
+
+
+def _generate(plan: Plan) -> Any:
+    from fmhatune_kernels.sm90.kernel import generate
+
+    return generate(plan)
+
+
+FAMILY = Family(
+    arch="sm90",
+    target="sm_90a",
+    knobs=KNOBS,
+    default=default_config,
+    plan=make_plan,
+    generate=_generate,
+    sources=kernel_sources(Path(__file__).parent),
+)

@@ -1,0 +1,245 @@
+"""A consumer warpgroup: S = Q K, softmax, O += P V, for its share of a tile's rows.
+
+The loop is skewed by one block: a step multiplies the new block's keys and the last block's values. The skew carries
+over from one tile to the next, so the tensor cores have work while a tile's output is stored.
+"""
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, const_expr, cute
+from cutlass.cute.nvgpu import OperandMajorMode
+from cutlass.cute.nvgpu.warpgroup import wait_group
+
+from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.signature import element_type
+from fmhatune_kernels.device.softmax import Softmax, scale_rows
+from fmhatune_kernels.sm90 import epilogue, fragments
+from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows
+from fmhatune_kernels.sm90.plan import WARPGROUP
+from fmhatune_kernels.sm90.storage import Block
+
+
+@cute.jit
+def when(condition: Boolean, action: cutlass.Constexpr) -> None:
+    if condition:
+        action()
+
+
+class Consumer:
+    """A warpgroup's registers, and the moves that a step is made of. `step` counts key blocks, and `turn` tiles."""
+
+    def __init__(self, block: Block, warpgroup: Int32) -> None:
+        plan, config = block.plan, block.plan.config
+        element, hd = element_type(plan.spec), plan.spec.hd
+        self.block, self.plan, self.config, self.warpgroup = block, plan, config, warpgroup
+        self.q_channel, self.k_channel, self.v_channel = block.q_channel(warpgroup), block.k_channel(), block.v_channel()
+        self.qk = fragments.make_mma(element, config.tile_n, config.q_path, OperandMajorMode.K)
+        self.pv = fragments.make_mma(element, hd, config.p_path, OperandMajorMode.MN)
+        self.s = fragments.accumulator(self.qk, plan.rows, config.tile_n)
+        self.o = fragments.accumulator(self.pv, plan.rows, hd)
+        self.k = fragments.describe_b(self.qk, block.k_tiles())
+        v = block.v_tiles()
+        self.v = fragments.describe_b(self.pv, cute.make_tensor(v.iterator, cute.select(v.layout, mode=[1, 0, 2])))
+        if config.q_path == "rmem":
+            self.q = cute.make_rmem_tensor(self.qk.partition_shape_A((plan.rows, hd)), element)
+        else:
+            self.q = fragments.describe_a(self.qk, block.q_tiles(warpgroup))
+        if config.p_path == "rmem":
+            self.p = cute.make_rmem_tensor_like(self.s, element)
+        else:
+            self.p = fragments.describe_a(self.pv, block.p_tile(warpgroup))
+        rows = cute.size(by_rows(self.s), mode=[0])
+        self.softmax = Softmax.create(block.arguments.scale_log2, rows, LANES_PER_ROW, config.rescale == "lazy")
+
+    def rows_at(self, turn: Int32) -> Tile:
+        tile = self.block.scheduler.tile(turn)
+        return tile._replace(row=tile.row + self.warpgroup * self.plan.rows)
+
+    def take_turn(self) -> None:
+        if self.plan.pingpong:
+            cute.arch.barrier(barrier_id=self.plan.turn_barrier(self.warpgroup), number_of_threads=2 * WARPGROUP)
+
+    def pass_turn(self) -> None:
+        if self.plan.pingpong:
+            following = Int32(cutlass.select_(self.warpgroup == self.plan.warpgroups - 1, 0, self.warpgroup + 1))
+            cute.arch.barrier_arrive(barrier_id=self.plan.turn_barrier(following), number_of_threads=2 * WARPGROUP)
+
+    def receive_queries(self, turn: Int32) -> None:
+        self.q_channel.wait(turn)
+        if self.config.q_path == "rmem":
+            tile = self.block.q_tiles(self.warpgroup)[None, None, self.q_channel.slot(turn)]
+            fragments.read_operand(self.qk, tile, self.q)
+
+    def start_scores(self, turn: Int32, step: Int32) -> None:
+        q = self.q if self.config.q_path == "rmem" else self.q[None, None, None, self.q_channel.slot(turn)]
+        k = self.k[None, None, None, self.k_channel.slot(step)]
+        fragments.start_product(self.qk, self.s, q, k, accumulate=Boolean(False))
+
+    def release_keys(self, turn: Int32, step: Int32, key_block: Int32, first: bool) -> None:
+        """After the first product. Q's slot goes back too, as soon as neither Q nor O needs it."""
+        self.k_channel.release(step)
+        if self.config.o_path == "rmem" and self.config.q_path == "smem":
+            when(key_block == 0, lambda: self.q_channel.release(turn))
+        elif self.config.o_path == "rmem" and first:
+            cute.arch.sync_warp()
+            self.q_channel.release(turn)
+
+    def start_output(self, step: Int32, accumulate: Boolean) -> None:
+        p = fragments.as_operand(self.p) if self.config.p_path == "rmem" else self.p
+        v = self.v[None, None, None, self.v_channel.slot(step)]
+        fragments.start_product(self.pv, self.o, p, v, accumulate)
+
+    def await_output(self, step: Int32) -> None:
+        wait_group(0)
+        self.v_channel.release(step)
+
+    def mask_scores(self, first_row: Int32, key_block: Int32) -> None:
+        scores = by_rows(self.s)
+        first_column = key_block * self.config.tile_n + 2 * fragments.lane_in_row()
+        for row in range(self.softmax.rows):
+            limit = self.block.mask.visible(first_row + fragments.row_of(row)) - first_column
+            for column in range(cute.size(scores, mode=[1])):
+                seen = limit > fragments.column_of(column)
+                scores[row, column] = Float32(cutlass.select_(seen, scores[row, column], -Float32.inf))
+
+    def rescale_output(self) -> None:
+        def rescale() -> None:
+            scale_rows(by_rows(self.o), self.softmax.factor)
+
+        if self.softmax.lazy:
+            when(self.softmax.moved(), rescale)
+        else:
+            rescale()
+
+    def stage_weights(self) -> None:
+        """Hands P to the second product, whose last run must be over."""
+        if self.config.p_path == "rmem":
+            fragments.narrow(self.s, self.p)
+        else:
+            fragments.write_tile(self.qk, self.s, self.block.p_tile(self.warpgroup))
+            cute.arch.barrier(barrier_id=self.plan.p_barrier(self.warpgroup), number_of_threads=WARPGROUP)
+
+    def close_rows(self, turn: Int32) -> list[Float32]:
+        """Stores the tile's LSE, and returns what its rows of O must be multiplied by."""
+        arguments = self.block.arguments
+        normalisers, lse = self.softmax.finish()
+        when(arguments.store_lse != 0, lambda: epilogue.store_lse(arguments.lse, self.rows_at(turn), lse))
+        return normalisers
+
+    def store_output(self, turn: Int32, normalisers: list[Float32]) -> None:
+        scale_rows(by_rows(self.o), normalisers)
+        if self.config.o_path == "rmem":
+            epilogue.store_output(self.block.arguments.output, self.rows_at(turn), self.o)
+            return
+        tile = self.block.q_tiles(self.warpgroup)[None, None, self.q_channel.slot(turn)]
+        fragments.write_tile(self.pv, self.o, tile)
+        cute.arch.sync_warp()
+        self.q_channel.release(turn)
+
+
+def _multiply(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
+    """Returns with this step's S ready. With overlap, the last step's P V is still running."""
+    c.k_channel.wait(step)
+    c.take_turn()
+    if c.config.overlap:
+        c.start_scores(turn, step)
+        c.start_output(step - 1, accumulate)
+    else:
+        c.start_output(step - 1, accumulate)
+        c.await_output(step - 1)
+        c.start_scores(turn, step)
+    c.pass_turn()
+    wait_group(1 if c.config.overlap else 0)
+
+
+def _hand_over(c: Consumer, step: Int32) -> None:
+    """From the softmax to the second product.
+
+    V is awaited here, ahead of its use, because the wait's loop also ends the basic block. Within one block ptxas
+    would move the wait for the running product above the exponentials, which would undo the overlap.
+    """
+    c.v_channel.wait(step)
+    if c.config.overlap:
+        c.await_output(step - 1)
+    c.stage_weights()
+
+
+def _first_softmax(c: Consumer, turn: Int32, step: Int32) -> None:
+    mask = c.block.mask
+    key_block, first_row = mask.blocks(c.block.scheduler.tile(turn).row) - 1, c.rows_at(turn).row
+    c.release_keys(turn, step, key_block, first=True)
+    when(key_block >= mask.clear_blocks(first_row), lambda: c.mask_scores(first_row, key_block))
+    c.softmax.absorb(by_rows(c.s), first=True)
+
+
+def _begin(c: Consumer) -> None:
+    """The first block of the first tile, which has no product to share its step with."""
+    turn = step = Int32(0)
+    when(c.warpgroup == c.plan.warpgroups - 1, c.pass_turn)
+    c.receive_queries(turn)
+    c.k_channel.wait(step)
+    c.take_turn()
+    c.start_scores(turn, step)
+    c.pass_turn()
+    wait_group(0)
+    _first_softmax(c, turn, step)
+    c.v_channel.wait(step)
+    c.stage_weights()
+
+
+def _advance(c: Consumer, turn: Int32, step: Int32, key_block: Int32, accumulate: Boolean, masked: bool) -> None:
+    _multiply(c, turn, step, accumulate)
+    c.release_keys(turn, step, key_block, first=False)
+    if masked:
+        c.mask_scores(c.rows_at(turn).row, key_block)
+    c.softmax.absorb(by_rows(c.s), first=False)
+    _hand_over(c, step)
+    c.rescale_output()
+
+
+def _change_tile(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
+    """The last product of tile `turn - 1` and the first of tile `turn`."""
+    c.receive_queries(turn)
+    normalisers = c.close_rows(turn - 1)
+    _multiply(c, turn, step, accumulate)
+    _first_softmax(c, turn, step)
+    _hand_over(c, step)
+    c.store_output(turn - 1, normalisers)
+
+
+def _end(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
+    # The last warpgroup has passed one more turn, which nobody may be left holding.
+    when(c.warpgroup == 0, c.take_turn)
+    c.start_output(step - 1, accumulate)
+    normalisers = c.close_rows(turn)
+    c.await_output(step - 1)
+    c.store_output(turn, normalisers)
+
+
+def _span(c: Consumer, turn: Int32) -> tuple[Int32, Int32]:
+    """How many key blocks a tile has after its first, and how many of those need no mask."""
+    left = c.block.mask.blocks(c.block.scheduler.tile(turn).row) - 1
+    return left, cutlass.min(c.block.mask.clear_blocks(c.rows_at(turn).row), left)
+
+
+@cute.jit
+def consume(block: Block, warpgroup: Int32) -> None:
+    """Key blocks come last to first, so those that need a mask lead. A tile's first P V overwrites O."""
+    c = Consumer(block, warpgroup)
+    count = block.scheduler.count()
+    _begin(c)
+    step = tile_start = Int32(1)
+    for turn in cutlass.range(count, unroll=1):
+        left, clear = _span(c, turn)
+        if const_expr(block.plan.spec.causal):
+            for done in cutlass.range(left - clear, unroll=1):
+                _advance(c, turn, step, left - 1 - done, step != tile_start, masked=True)
+                step += 1
+        for done in cutlass.range(clear, unroll=1):
+            _advance(c, turn, step, clear - 1 - done, step != tile_start, masked=False)
+            step += 1
+        if const_expr(block.plan.persistent):  # noqa: SIM102
+            if turn + 1 < count:
+                _change_tile(c, turn + 1, step, step != tile_start)
+                step += 1
+                tile_start = step
+    _end(c, count - 1, step, step != tile_start)

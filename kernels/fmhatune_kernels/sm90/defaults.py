@@ -1,0 +1,27 @@
+"""Where a search starts."""
+
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Spec
+
+_COMMON: Config = {
+    "tile_m": 128,
+    "tile_n": 128,
+    "p_path": "rmem",
+    "kv_stages": 2,
+    "thread_layout": "2wg_pingpong",
+    "overlap": True,
+    "schedule": "persistent",
+    "q_path": "smem",
+    "o_path": "smem",
+    "rescale": "lazy",
+}
+
+_BY_HEAD_SIZE: dict[int, Config] = {
+    64: {"tile_m": 192, "thread_layout": "3wg_pingpong"},
+    128: {},
+    256: {"tile_n": 80, "o_path": "rmem"},
+}
+
+
+def default_config(spec: Spec) -> Config:
+    return {**_COMMON, **_BY_HEAD_SIZE[spec.hd]}

@@ -1,0 +1,48 @@
+"""Results that go straight from a consumer's registers to global memory."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.sm90.fragments import by_rows, lane_in_row, narrow, row_of
+
+
+@cute.jit
+def store_lse(lse: cute.Tensor, at: Tile, values: Sequence[Float32]) -> None:
+    for index in cutlass.range_constexpr(len(values)):
+        row = at.row + row_of(index)
+        if (lane_in_row() == 0) & (row < lse.shape[2]):
+            lse[at.batch, at.head, row] = values[index]
+
+
+def _gather_fours(row: cute.Tensor) -> cute.Tensor:
+    """Trades pairs with the neighbouring lane, so that a thread has 4 adjacent columns of every 16.
+
+    Four lanes then write one whole 32-byte sector.
+    """
+    values = cute.make_rmem_tensor(cute.size(row), row.element_type)
+    values.store(row.load().reshape(values.shape))
+    pairs = cute.recast_tensor(values, Int32)
+    even = (lane_in_row() & 1) == 0
+    for left in range(0, cute.size(pairs), 2):
+        low, high = pairs[left], pairs[left + 1]
+        received = cute.arch.shuffle_sync_bfly(Int32(cutlass.select_(even, high, low)), 1)
+        pairs[left] = Int32(cutlass.select_(even, low, received))
+        pairs[left + 1] = Int32(cutlass.select_(even, received, high))
+    return cute.recast_tensor(values, Int64)
+
+
+@cute.jit
+def store_output(output: cute.Tensor, at: Tile, fragment: cute.Tensor) -> None:
+    rounded = cute.make_rmem_tensor_like(fragment, output.element_type)
+    narrow(fragment, rounded)
+    rows = by_rows(rounded)
+    first_four = (lane_in_row() & 1) * 2 + (lane_in_row() >> 1)
+    for index in cutlass.range_constexpr(cute.size(rows, mode=[0])):
+        fours = _gather_fours(rows[index, None])
+        row = at.row + row_of(index)
+        if row < output.shape[1]:
+            start = cute.recast_ptr(output[at.batch, row, at.head, None].iterator, dtype=Int64) + first_four
+            cute.autovec_copy(fours, cute.make_tensor(start, cute.make_layout(cute.size(fours), stride=4)))

@@ -1,0 +1,98 @@
+"""WGMMA, and the way it spreads a matrix over a warpgroup's registers.
+
+Of each 64 rows a warp has 16, and a thread two, 8 apart. Four neighbouring threads share a row: of every 8 columns
+each has two.
+"""
+
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+
+from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP
+
+LANES_PER_ROW = 4
+
+
+def _thread() -> Int32:
+    return cute.arch.thread_idx()[0] % WARPGROUP
+
+
+def row_of(index: int) -> Int32:
+    """Where this thread's row number `index` lies among the warpgroup's."""
+    return (_thread() >> 5) * 16 + ((_thread() & 31) >> 2) + (index // 2 * MMA_ROWS + index % 2 * 8)
+
+
+def lane_in_row() -> Int32:
+    return _thread() & (LANES_PER_ROW - 1)
+
+
+def column_of(index: int) -> int:
+    """Where a thread's column number `index` lies, counted from its first, which is at 2 * lane_in_row()."""
+    return index // 2 * 8 + index % 2
+
+
+def make_mma(element: Any, width: int, a_path: str, b_major: OperandMajorMode) -> cute.TiledMma:
+    source = warpgroup.OperandSource.RMEM if a_path == "rmem" else warpgroup.OperandSource.SMEM
+    op = warpgroup.MmaF16BF16Op(element, Float32, (MMA_ROWS, width, 16), source, OperandMajorMode.K, b_major)
+    return cute.make_tiled_mma(op)
+
+
+def accumulator(mma: cute.TiledMma, rows: int, columns: int) -> cute.Tensor:
+    return cute.make_rmem_tensor(mma.partition_shape_C((rows, columns)), Float32)
+
+
+def _slabs_and_size(fragment: cute.Tensor) -> tuple[int, int]:
+    return cute.size(fragment, mode=[1]), cute.size(fragment, mode=[0])
+
+
+def by_rows(fragment: cute.Tensor) -> cute.Tensor:
+    """An accumulator as this thread's (row, column)."""
+    slabs, size = _slabs_and_size(fragment)
+    return cute.make_tensor(fragment.iterator, cute.make_layout(((2, slabs), (2, size // 4)), stride=((2, size), (1, 4))))
+
+
+def as_operand(fragment: cute.Tensor) -> cute.Tensor:
+    """An accumulator's registers as the A operand of a next product: 16 columns of the one are a step of the other."""
+    slabs, size = _slabs_and_size(fragment)
+    layout = cute.make_layout(((2, 2, 2), slabs, size // 8), stride=((1, 2, 4), size, 8))
+    return cute.make_tensor(fragment.iterator, layout)
+
+
+def describe_a(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
+    return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))
+
+
+def describe_b(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
+    return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))
+
+
+def start_product(mma: cute.TiledMma, out: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean) -> None:
+    """Issues out (+)= a b as one group. It runs on until a `wait_group` covers it."""
+    atom = cute.make_mma_atom(mma.op)
+    warpgroup.fence()
+    for step in range(cute.size(a, mode=[2])):
+        atom.set(warpgroup.Field.ACCUMULATE, accumulate if step == 0 else True)
+        cute.gemm(atom, out, a[None, None, step], b[None, None, step], out)
+    warpgroup.commit_group()
+
+
+def narrow(source: cute.Tensor, target: cute.Tensor) -> None:
+    """Rounds to the target's type, a pair of values with each instruction."""
+    target.store(source.load().to(target.element_type))
+
+
+def read_operand(mma: cute.TiledMma, tile: cute.Tensor, fragment: cute.Tensor) -> None:
+    atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), tile.element_type)
+    mine = cute.make_tiled_copy_A(atom, mma).get_slice(_thread())
+    cute.copy(atom, mine.partition_S(tile), mine.retile(fragment))
+
+
+def write_tile(mma: cute.TiledMma, fragment: cute.Tensor, tile: cute.Tensor) -> None:
+    """Puts an accumulator, rounded, in shared memory where WGMMA or TMA may read it after a barrier."""
+    atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), tile.element_type)
+    mine = cute.make_tiled_copy_C(atom, mma).get_slice(_thread())
+    rounded = cute.make_rmem_tensor_like(fragment, tile.element_type)
+    narrow(fragment, rounded)
+    cute.copy(atom, mine.retile(rounded), mine.partition_D(tile))
+    cute.arch.fence_proxy("async.shared", space="cta")

@@ -1,0 +1,96 @@
+"""The Hopper kernel's host side, and the split of a thread block into roles."""
+
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from fmhatune_kernels.device import scheduler
+from fmhatune_kernels.device.softmax import LOG2_E
+from fmhatune_kernels.sm90.consumer import consume
+from fmhatune_kernels.sm90.plan import Plan
+from fmhatune_kernels.sm90.producer import serve_consumer, stream_keys_and_values
+from fmhatune_kernels.sm90.storage import Arguments, Block, Mapped, tile_layout
+
+_WARPS = 4  # in a warpgroup
+
+
+def _prepare(block: Block) -> None:
+    arguments, plan = block.arguments, block.plan
+    with cute.arch.elect_one():
+        for mapped in (arguments.q, arguments.k, arguments.v):
+            cpasync.prefetch_descriptor(mapped.atom)
+        block.k_channel().initialize(_WARPS * plan.warpgroups)
+        block.v_channel().initialize(_WARPS * plan.warpgroups)
+        for warpgroup in range(plan.warpgroups):
+            block.q_channel(warpgroup).initialize(_WARPS)
+    cute.arch.mbarrier_init_fence()
+
+
+@cute.jit
+def _take_roles(block: Block) -> None:
+    plan = block.plan
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    if warp == 0:
+        _prepare(block)
+    cute.arch.sync_threads()
+    if warp < _WARPS:
+        cute.arch.setmaxregister_decrease(plan.producer_registers)
+        if warp == 0:
+            stream_keys_and_values(block)
+        elif warp <= plan.warpgroups:
+            serve_consumer(block, warp - 1)
+    else:
+        cute.arch.setmaxregister_increase(plan.consumer_registers)
+        consume(block, (warp >> 2) - 1)
+
+
+def _map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int) -> Mapped:
+    by_head = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 3, 2, 0]))
+    box = (rows, plan.spec.hd)
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, tile_layout(plan, *box), box)
+    return Mapped(atom, coordinates)
+
+
+def generate(plan: Plan) -> Any:
+    config = plan.config
+
+    @cute.kernel
+    def attention(arguments: Arguments) -> None:
+        _take_roles(Block.create(plan, arguments))
+
+    @cute.jit
+    def fwd(
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        o: cute.Tensor,
+        lse: cute.Tensor,
+        scale: Float32,
+        store_lse: Int32,
+        sm_count: Int32,
+        stream: Any,
+    ) -> None:
+        load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+        arguments = Arguments(
+            q=_map(plan, load, q, plan.rows),
+            k=_map(plan, load, k, config.tile_n),
+            v=_map(plan, load, v, config.tile_n),
+            o=_map(plan, store, o, plan.rows),
+            output=o,
+            lse=lse,
+            scale_log2=scale * LOG2_E,
+            store_lse=store_lse,
+            seq_k=k.shape[1],
+            extent=scheduler.measure(q, k, config.tile_m),
+        )
+        order = scheduler.Scheduler(arguments.extent, config.tile_m, plan.spec.causal, plan.persistent)
+        attention(arguments).launch(
+            grid=(order.grid(sm_count * plan.blocks_per_sm), 1, 1),
+            block=(plan.threads, 1, 1),
+            smem=plan.smem_bytes,
+            min_blocks_per_mp=plan.max_blocks_per_sm,
+            stream=stream,
+        )
+
+    return fwd

@@ -1,0 +1,145 @@
+"""Every size that the Hopper kernel uses, and whether the hardware has room for them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fmhatune_kernels import family
+from fmhatune_kernels.family import Illegal
+from fmhatune_kernels.problem import Spec
+from fmhatune_kernels.sm90.config import LAYOUTS, Config
+
+WARPGROUP = 128
+MMA_ROWS = 64
+ELEMENT_BYTES = 2
+SMEM_PER_BLOCK = 232_448
+SMEM_PER_SM = 233_472
+SMEM_RESERVED = 1024  # by the driver, for each block
+# Registers a thread after reallocation, as (producer, consumer), by consumer warpgroups. Each split spends what the
+# launch was given: 65,536 a block, or half of that with one consumer so that two blocks can share an SM.
+REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160)}
+# Addresses, counters and softmax state. Below this margin the compiler spills in the main loop.
+WORKING_REGISTERS = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    config: Config
+
+    @property
+    def warpgroups(self) -> int:
+        """Consumers. One more warpgroup moves data."""
+        return LAYOUTS[self.config.thread_layout][0]
+
+    @property
+    def pingpong(self) -> bool:
+        return LAYOUTS[self.config.thread_layout][1]
+
+    @property
+    def persistent(self) -> bool:
+        return self.config.schedule == "persistent"
+
+    @property
+    def threads(self) -> int:
+        return (self.warpgroups + 1) * WARPGROUP
+
+    @property
+    def rows(self) -> int:
+        """Query rows of one consumer warpgroup."""
+        return self.config.tile_m // self.warpgroups
+
+    @property
+    def q_stages(self) -> int:
+        """O leaves through the slot that its Q came in by, while the next tile's Q is in use in another."""
+        return 2 if self.persistent and self.config.o_path == "smem" else 1
+
+    # Shared memory holds K, V, Q, P and the barriers, in that order. Every tile's size is a multiple of 1,024 bytes,
+    # the period of the widest swizzle.
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.config.tile_n * self.spec.hd * ELEMENT_BYTES
+
+    @property
+    def q_bytes(self) -> int:
+        return self.rows * self.spec.hd * ELEMENT_BYTES
+
+    @property
+    def p_bytes(self) -> int:
+        return self.rows * self.config.tile_n * ELEMENT_BYTES if self.config.p_path == "smem" else 0
+
+    @property
+    def v_offset(self) -> int:
+        return self.config.kv_stages * self.kv_bytes
+
+    @property
+    def q_offset(self) -> int:
+        return 2 * self.v_offset
+
+    @property
+    def p_offset(self) -> int:
+        return self.q_offset + self.warpgroups * self.q_stages * self.q_bytes
+
+    @property
+    def barrier_offset(self) -> int:
+        return self.p_offset + self.warpgroups * self.p_bytes
+
+    @property
+    def smem_bytes(self) -> int:
+        slots = 2 * self.config.kv_stages + self.warpgroups * self.q_stages
+        return self.barrier_offset + 2 * 8 * slots
+
+    @property
+    def tmem_columns(self) -> int:
+        return 0
+
+    @property
+    def max_blocks_per_sm(self) -> int:
+        """As far as registers go."""
+        return 2 if self.warpgroups == 1 else 1
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return min(self.max_blocks_per_sm, SMEM_PER_SM // (self.smem_bytes + SMEM_RESERVED))
+
+    @property
+    def producer_registers(self) -> int:
+        return REGISTER_SPLIT[self.warpgroups][0]
+
+    @property
+    def consumer_registers(self) -> int:
+        return REGISTER_SPLIT[self.warpgroups][1]
+
+    @property
+    def needed_registers(self) -> int:
+        """What a consumer thread holds at once. Without overlap, P takes the place of S as it is made."""
+        config, hd = self.config, self.spec.hd
+        p = config.tile_n // 4 if config.p_path == "rmem" and config.overlap else 0
+        q = hd // 4 if config.q_path == "rmem" else 0
+        return self.rows // MMA_ROWS * (hd // 2 + config.tile_n // 2 + p + q) + WORKING_REGISTERS
+
+    def turn_barrier(self, warpgroup: Any) -> Any:
+        """The named barrier at which a consumer waits for its turn. Barrier 0 is the whole block's."""
+        return 1 + warpgroup
+
+    def p_barrier(self, warpgroup: Any) -> Any:
+        """The named barrier after which a consumer's P is whole in shared memory."""
+        return 1 + self.warpgroups + warpgroup
+
+
+def make_plan(spec: Spec, knobs: family.Config) -> Plan:
+    values: dict[str, Any] = dict(knobs)
+    plan = Plan(spec, Config(**values))
+    if plan.config.tile_m % (plan.warpgroups * MMA_ROWS):
+        raise Illegal(
+            "MMA shape: each warpgroup needs a multiple of 64 rows",
+            f"tile_m {plan.config.tile_m} over {plan.warpgroups} warpgroups",
+        )
+    if plan.needed_registers > plan.consumer_registers:
+        raise Illegal(
+            "registers: the accumulators and operands do not fit a thread",
+            f"needs {plan.needed_registers} of {plan.consumer_registers}",
+        )
+    if plan.smem_bytes > SMEM_PER_BLOCK:
+        raise Illegal("shared memory: the tiles do not fit a block", f"needs {plan.smem_bytes} of {SMEM_PER_BLOCK} bytes")
+    return plan

@@ -1,0 +1,99 @@
+"""The warps that move data: one streams K and V, and each consumer has one that brings its Q and takes its O."""
+
+import cutlass
+from cutlass import Int32, const_expr, cute
+from cutlass.cute.nvgpu import cpasync
+
+from fmhatune_kernels.device.channel import Channel
+from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.sm90.storage import Block, Mapped
+
+
+def _ends(mapped: Mapped, at: Tile, tiles: cute.Tensor, slot: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    """The shared and the global end of a TMA copy of one tile. Rows past the tensor read as 0 and are not written."""
+    rows = cute.domain_offset((at.row, 0), mapped.coordinates[None, None, at.head, at.batch])
+    box = cute.local_tile(rows, (cute.size(tiles, mode=[0]), cute.size(tiles, mode=[1])), (0, 0))
+    near, far = cpasync.tma_partition(
+        mapped.atom, 0, cute.make_layout(1), cute.group_modes(tiles, 0, 2), cute.group_modes(box, 0, 2)
+    )
+    return near[None, slot], far
+
+
+def _load(mapped: Mapped, at: Tile, tiles: cute.Tensor, channel: Channel, item: Int32, size: int) -> None:
+    near, far = _ends(mapped, at, tiles, channel.slot(item))
+    cute.copy(mapped.atom, far, near, tma_bar_ptr=channel.expect(item, size))
+
+
+def _load_keys(block: Block, at: Tile, step: Int32) -> None:
+    block.k_channel().acquire(step)
+    _load(block.arguments.k, at, block.k_tiles(), block.k_channel(), step, block.plan.kv_bytes)
+
+
+def _load_values(block: Block, at: Tile, step: Int32) -> None:
+    block.v_channel().acquire(step)
+    _load(block.arguments.v, at, block.v_tiles(), block.v_channel(), step, block.plan.kv_bytes)
+
+
+def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Int32, Int32]:
+    """A tile's number of key blocks, its KV head and its batch."""
+    tile = block.scheduler.tile(turn)
+    return block.mask.blocks(tile.row), block.scheduler.kv_head(tile), tile.batch
+
+
+@cute.jit
+def stream_keys_and_values(block: Block) -> None:
+    """From each tile's last key block to its first. V trails K by a step, which is the order in which slots free."""
+    step = Int32(0)
+    before = Tile(Int32(0), Int32(0), Int32(0))
+    for turn in cutlass.range(block.scheduler.count(), unroll=1):
+        blocks, head, batch = _keys_of(block, turn)
+        for done in cutlass.range(blocks, unroll=1):
+            at = Tile((blocks - 1 - done) * block.plan.config.tile_n, head, batch)
+            _load_keys(block, at, step)
+            if step > 0:
+                _load_values(block, before, step - 1)
+            before = at
+            step += 1
+    _load_values(block, before, step - 1)
+
+
+def _own_rows(block: Block, warpgroup: Int32, turn: Int32) -> Tile:
+    tile = block.scheduler.tile(turn)
+    return tile._replace(row=tile.row + warpgroup * block.plan.rows)
+
+
+def _load_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
+    at = _own_rows(block, warpgroup, turn)
+    _load(block.arguments.q, at, block.q_tiles(warpgroup), block.q_channel(warpgroup), turn, block.plan.q_bytes)
+
+
+def _prefetch_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
+    _, far = _ends(block.arguments.q, _own_rows(block, warpgroup, turn), block.q_tiles(warpgroup), Int32(0))
+    cute.prefetch(block.arguments.q.atom, far)
+
+
+def _store_output(block: Block, warpgroup: Int32, turn: Int32) -> None:
+    slot = block.q_channel(warpgroup).slot(turn)
+    near, far = _ends(block.arguments.o, _own_rows(block, warpgroup, turn), block.q_tiles(warpgroup), slot)
+    cute.copy(block.arguments.o.atom, near, far)
+    cute.arch.cp_async_bulk_commit_group()
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+    cute.arch.sync_warp()
+
+
+@cute.jit
+def serve_consumer(block: Block, warpgroup: Int32) -> None:
+    """A slot that the consumer releases holds its finished O, if O goes through shared memory."""
+    plan, count = block.plan, block.scheduler.count()
+    acquire = block.q_channel(warpgroup).acquire
+    for turn in cutlass.range(count + plan.q_stages, unroll=1):
+        if const_expr(plan.persistent and plan.q_stages == 1):  # noqa: SIM102
+            # The only slot frees just before it is needed again: too late for a trip to device memory.
+            if turn < count:
+                _prefetch_queries(block, warpgroup, turn)
+        acquire(turn)
+        if const_expr(plan.config.o_path == "smem"):  # noqa: SIM102
+            if turn >= plan.q_stages:
+                _store_output(block, warpgroup, turn - plan.q_stages)
+        if turn < count:
+            _load_queries(block, warpgroup, turn)
