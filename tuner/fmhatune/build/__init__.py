@@ -1,0 +1,1 @@
+"""Compiles variants with no GPU, and keeps and carries the results."""

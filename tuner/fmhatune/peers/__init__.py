@@ -1,0 +1,1 @@
+"""Other people's attention kernels, to be timed beside ours."""
