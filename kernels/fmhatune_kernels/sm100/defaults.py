@@ -1,0 +1,33 @@
+"""Where a search starts. These follow from cycle counts, not from timings."""
+
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Spec
+
+_COMMON: Config = {
+    "tile_m": 256,
+    "tile_n": 128,
+    "p_path": "tmem",
+    "kv_stages": 2,
+    "s_buffers": 1,
+    "p_buffers": 1,
+    "thread_layout": "2wg_correction",
+    "softmax_registers": 192,
+    "poly_percent": 12,
+    "rescale": "lazy",
+    "schedule": "persistent",
+    "ctas": 1,
+}
+
+_BY_HEAD_SIZE: dict[int, Config] = {
+    64: {"kv_stages": 3},
+    128: {},
+    256: {"tile_m": 128, "thread_layout": "1wg_correction", "poly_percent": 0, "ctas": 2},
+}
+
+# A pair halves the reads of K and V. Under a causal mask its 512 rows would waste too much work on the diagonal.
+_UNMASKED_128: Config = {"ctas": 2, "poly_percent": 18}
+
+
+def default_config(spec: Spec) -> Config:
+    unmasked = _UNMASKED_128 if spec.hd == 128 and not spec.causal else {}
+    return {**_COMMON, **_BY_HEAD_SIZE[spec.hd], **unmasked}

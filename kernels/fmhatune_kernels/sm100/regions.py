@@ -1,0 +1,39 @@
+"""Named stretches of a memory, and the check that they fit it and keep apart."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from fmhatune_kernels.family import Illegal
+
+
+class Region(NamedTuple):
+    """`count` buffers of `size` units (bytes or columns), `pitch` apart."""
+
+    name: str
+    start: int
+    size: int
+    count: int
+    pitch: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count * self.pitch
+
+
+def pack(needs: Iterable[tuple[str, int, int]]) -> tuple[Region, ...]:
+    """Lays (name, size, count) needs end to end."""
+    regions, start = [], 0
+    for name, size, count in needs:
+        regions.append(Region(name, start, size, count, size))
+        start += size * count
+    return tuple(regions)
+
+
+def check(memory: str, unit: str, regions: Sequence[Region], capacity: int) -> None:
+    used = sorted((region for region in regions if region.count), key=lambda region: region.start)
+    for left, right in pairwise(used):
+        if left.end > right.start:
+            raise Illegal(f"{memory}: two buffers overlap", f"{left.name} ends at {left.end}, {right.name} starts at {right.start}")
+    if used[-1].end > capacity:
+        raise Illegal(f"{memory}: the buffers do not fit", f"needs {used[-1].end} of {capacity} {unit}")

@@ -1,0 +1,63 @@
+"""Moves a part of a thread's own row of a 128-row matrix between registers and tensor or shared memory."""
+
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import tcgen05
+
+from fmhatune_kernels.sm100.plan import ROWS
+
+_VECTOR = 8  # 16-bit elements in the widest shared-memory store
+
+
+def tmem_copy(op: Any, matrix: cute.Tensor, width: int) -> cute.TiledCopy:
+    """A warpgroup's copy of `width` columns, by `tcgen05.Ld32x32bOp` or `St32x32bOp`."""
+    atom = cute.make_copy_atom(op(tcgen05.Repetition(width)), Float32)
+    return tcgen05.make_tmem_copy(atom, cute.local_tile(matrix, (ROWS, width), (0, 0)))
+
+
+def load(matrix: cute.Tensor, row: Int32, chunk: Any, width: int) -> cute.Tensor:
+    """Starts to read a row's chunk number `chunk`. The result may be used after `await_loads`."""
+    copy = tmem_copy(tcgen05.Ld32x32bOp, matrix, width)
+    part = copy.get_slice(row)
+    values = cute.make_rmem_tensor(part.partition_D(cute.make_identity_tensor((ROWS, width))).shape, Float32)
+    cute.copy(copy, part.partition_S(cute.local_tile(matrix, (ROWS, width), (0, chunk))), values)
+    return cute.make_tensor(values.iterator, width)
+
+
+def store(matrix: cute.Tensor, row: Int32, chunk: Any, values: cute.Tensor) -> None:
+    """Starts to write a row's chunk. Pairs of 16-bit elements travel as words."""
+    matrix, values = cute.recast_tensor(matrix, Float32), cute.recast_tensor(values, Float32)
+    width = cute.size(values)
+    copy = tmem_copy(tcgen05.St32x32bOp, matrix, width)
+    part = copy.get_slice(row)
+    source = cute.make_tensor(values.iterator, part.partition_S(cute.make_identity_tensor((ROWS, width))).shape)
+    cute.copy(copy, source, part.partition_D(cute.local_tile(matrix, (ROWS, width), (0, chunk))))
+
+
+def await_loads() -> None:
+    cute.arch.fence_view_async_tmem_load()
+
+
+def await_stores() -> None:
+    cute.arch.fence_view_async_tmem_store()
+
+
+def store_shared(matrix: cute.Tensor, row: Int32, chunk: Any, values: cute.Tensor) -> None:
+    """16 bytes at a time. The swizzle spreads eight neighbouring rows over all the banks, so none conflict."""
+    atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), matrix.element_type, num_bits_per_copy=128)
+    vectors = cute.size(values) // _VECTOR
+    for index in range(vectors):
+        target = cute.local_tile(matrix[row, None], (_VECTOR,), (chunk * vectors + index,))
+        cute.copy(atom, cute.local_tile(values, (_VECTOR,), (index,)), target)
+
+
+def narrow(values: cute.Tensor, dtype: Any) -> cute.Tensor:
+    rounded = cute.make_rmem_tensor(cute.size(values), dtype)
+    rounded.store(values.load().to(dtype))
+    return rounded
+
+
+def scale(values: cute.Tensor, factor: Float32) -> None:
+    for at in range(0, cute.size(values), 2):
+        values[at], values[at + 1] = cute.arch.mul_packed_f32x2((values[at], values[at + 1]), (factor, factor))

@@ -1,0 +1,137 @@
+"""The softmax warps: a thread reads its row of S, and writes its row of P."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, const_expr, cute
+
+from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.sm100 import correction, epilogue, rows, weights
+from fmhatune_kernels.sm100.channel import fence_shared_for_products
+from fmhatune_kernels.sm100.layouts import as_matrix
+from fmhatune_kernels.sm100.plan import CHUNK, Plan
+from fmhatune_kernels.sm100.storage import Block, Seat
+
+
+class _Task(NamedTuple):
+    """A thread's row of one tile."""
+
+    tile: Any
+    row: weights.Row
+    keys: Int32  # how many the row sees
+
+
+class _Step(NamedTuple):
+    number: Int32  # among all of this block's steps
+    first_key: Int32
+    masked: Boolean
+
+
+def _passes(plan: Plan) -> list[range]:
+    """The row's chunks, in groups that fit a thread's registers."""
+    chunks, held = plan.config.tile_n // CHUNK, plan.held_columns // CHUNK
+    return [range(first, min(first + held, chunks)) for first in range(0, chunks, held)]
+
+
+def _hide(scores: Sequence[cute.Tensor], visible: Int32) -> None:
+    for index, chunk in enumerate(scores):
+        weights.hide(chunk, visible - index * CHUNK)
+
+
+@cute.jit
+def _read_scores(block: Block, seat: Seat, task: _Task, step: _Step, chunks: cutlass.Constexpr) -> list[cute.Tensor]:
+    matrix = as_matrix(block.s(task.tile, step.number))
+    scores = [rows.load(matrix, seat.row, chunk, CHUNK) for chunk in chunks]
+    rows.await_loads()
+    if step.masked:
+        _hide(scores, task.keys - step.first_key - chunks.start * CHUNK)
+    return scores
+
+
+def _write_weights(block: Block, seat: Seat, task: _Task, step: _Step, chunk: int, values: cute.Tensor) -> None:
+    plan, p = block.plan, as_matrix(block.p(task.tile, step.number))
+    rounded = rows.narrow(values, p.element_type)
+    if chunk == 0 and not plan.p_in_s:
+        block.channel("P", task.tile).acquire(step.number)
+    (rows.store if plan.p_in_tmem else rows.store_shared)(p, seat.row, chunk, rounded)
+
+
+def _publish_weights(block: Block, task: _Task, step: _Step) -> None:
+    if block.plan.p_in_tmem:
+        rows.await_stores()
+    else:
+        fence_shared_for_products(block.plan.ctas)
+    block.channel("P", task.tile).publish(step.number)
+
+
+@cute.jit
+def _pass_on(block: Block, seat: Seat, task: _Task, step: _Step, first: Boolean, factor: Float32) -> None:
+    """The factor applies to O as the step before left it. At a tile's first step there is no O yet."""
+    if not first:
+        (correction.send if const_expr(block.plan.has_correction) else correction.rescale)(
+            block, seat, task.tile, step.number - 1, factor
+        )
+
+
+def _take_step(block: Block, seat: Seat, task: _Task, step: _Step, first: Boolean) -> None:
+    plan, passes, channel = block.plan, _passes(block.plan), block.channel("S", task.tile)
+
+    def read(chunks: range, for_good: bool) -> list[cute.Tensor]:
+        scores: list[cute.Tensor] = _read_scores(block, seat, task, step, chunks)
+        if for_good and chunks is passes[-1] and not plan.p_in_s:
+            channel.release(step.number)
+        return scores
+
+    channel.wait(step.number)
+    peaks = [weights.maximum(read(chunks, False)) for chunks in passes[1:]]
+    scores = read(passes[0], True)
+    factor = task.row.follow(weights.maximum(scores, *peaks))
+    if plan.has_correction:
+        _pass_on(block, seat, task, step, first, factor)
+    for chunks in passes:
+        for chunk, values in zip(chunks, scores if chunks is passes[0] else read(chunks, True), strict=True):
+            task.row.weigh(values, chunk, factor)
+            _write_weights(block, seat, task, step, chunk, values)
+    _publish_weights(block, task, step)
+    if not plan.has_correction:
+        _pass_on(block, seat, task, step, first, factor)
+
+
+def _start(block: Block, seat: Seat, work: Tile, tile: Any) -> _Task:
+    row = weights.Row.start(block.plan, block.arguments.scale_log2)
+    return _Task(tile, row, block.mask.visible(block.queries(work, tile).row + seat.row))
+
+
+def _finish(block: Block, seat: Seat, work: Tile, task: _Task, last_step: Int32) -> None:
+    inverse, lse = task.row.finish()
+    if block.plan.has_correction:
+        correction.send(block, seat, task.tile, last_step, inverse)
+    else:
+        epilogue.store_output(block, seat, work, task.tile, last_step, inverse)
+    epilogue.store_lse(block, seat, work, task.tile, lse)
+
+
+def _own_tiles(plan: Plan, seat: Seat) -> list[Any]:
+    return [seat.warpgroup] if plan.softmax_warpgroups > 1 else list(range(plan.tiles))
+
+
+@cute.jit
+def compute_weights(block: Block, seat: Seat) -> None:
+    plan, number = block.plan, Int32(0)
+    for turn in cutlass.range(block.scheduler.count(), unroll=1):
+        work = block.scheduler.tile(turn)
+        tasks = [_start(block, seat, work, tile) for tile in _own_tiles(plan, seat)]
+        blocks = block.mask.blocks(work.row)
+        clear = block.mask.clear_blocks(block.queries(work, tasks[0].tile).row)
+        for done in cutlass.range(blocks, unroll=1):
+            index = blocks - 1 - done
+            step = _Step(number, index * plan.config.tile_n, index >= clear)
+            for which in cutlass.range_constexpr(len(tasks)):
+                _take_step(block, seat, tasks[which], step, done == 0)
+            number += 1
+        for which in cutlass.range_constexpr(len(tasks)):
+            _finish(block, seat, work, tasks[which], number - 1)
+    if const_expr(not plan.p_in_s):
+        for which in cutlass.range_constexpr(plan.tiles // plan.softmax_warpgroups):
+            block.channel("P", _own_tiles(plan, seat)[which]).drain(number)
