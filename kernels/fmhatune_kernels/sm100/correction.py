@@ -33,10 +33,10 @@ def _receive(block: Block, seat: Seat, tile: int, step: Int32) -> Float32:
 def _scale_output(block: Block, seat: Seat, tile: Any, factor: Float32) -> None:
     output = as_matrix(block.o(tile))
     for chunk in cutlass.range(block.plan.spec.hd // CHUNK, unroll=1):
-        values = rows.load(output, seat.row, chunk, CHUNK)
+        values = rows.load(output, seat.warp, chunk, CHUNK)
         rows.await_loads()
         rows.scale(values, factor)
-        rows.store(output, seat.row, chunk, values)
+        rows.store(output, seat.warp, chunk, values)
     rows.await_stores()
 
 

@@ -20,7 +20,7 @@ def await_slab() -> None:
 
 def _fill_slab(slab: cute.Tensor, output: cute.Tensor, seat: Seat, index: Int32, inverse: Float32) -> None:
     for part in range(SLAB // CHUNK):
-        values = rows.load(output, seat.row, index * (SLAB // CHUNK) + part, CHUNK)
+        values = rows.load(output, seat.warp, index * (SLAB // CHUNK) + part, CHUNK)
         rows.await_loads()
         rows.scale(values, inverse)
         rounded = rows.narrow(values, slab.element_type)

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import tcgen05
 
-from fmhatune_kernels.sm100.plan import ROWS
+from fmhatune_kernels.sm100.plan import ROWS, WARP
 
 _VECTOR = 8  # 16-bit elements in the widest shared-memory store
 
@@ -16,21 +16,21 @@ def tmem_copy(op: Any, matrix: cute.Tensor, width: int) -> cute.TiledCopy:
     return tcgen05.make_tmem_copy(atom, cute.local_tile(matrix, (ROWS, width), (0, 0)))
 
 
-def load(matrix: cute.Tensor, row: Int32, chunk: Any, width: int) -> cute.Tensor:
-    """Starts to read a row's chunk number `chunk`. The result may be used after `await_loads`."""
+def load(matrix: cute.Tensor, warp: Int32, chunk: Any, width: int) -> cute.Tensor:
+    """A warp starts to read chunk number `chunk` of its rows. The result may be used after `await_loads`."""
     copy = tmem_copy(tcgen05.Ld32x32bOp, matrix, width)
-    part = copy.get_slice(row)
+    part = copy.get_slice(warp * WARP)
     values = cute.make_rmem_tensor(part.partition_D(cute.make_identity_tensor((ROWS, width))).shape, Float32)
     cute.copy(copy, part.partition_S(cute.local_tile(matrix, (ROWS, width), (0, chunk))), values)
     return cute.make_tensor(values.iterator, width)
 
 
-def store(matrix: cute.Tensor, row: Int32, chunk: Any, values: cute.Tensor) -> None:
-    """Starts to write a row's chunk. Pairs of 16-bit elements travel as words."""
+def store(matrix: cute.Tensor, warp: Int32, chunk: Any, values: cute.Tensor) -> None:
+    """A warp starts to write a chunk of its rows. Pairs of 16-bit elements travel as words."""
     matrix, values = cute.recast_tensor(matrix, Float32), cute.recast_tensor(values, Float32)
     width = cute.size(values)
     copy = tmem_copy(tcgen05.St32x32bOp, matrix, width)
-    part = copy.get_slice(row)
+    part = copy.get_slice(warp * WARP)
     source = cute.make_tensor(values.iterator, part.partition_S(cute.make_identity_tensor((ROWS, width))).shape)
     cute.copy(copy, source, part.partition_D(cute.local_tile(matrix, (ROWS, width), (0, chunk))))
 

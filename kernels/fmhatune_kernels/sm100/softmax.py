@@ -1,6 +1,5 @@
 """The softmax warps: a thread reads its row of S, and writes its row of P."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -25,7 +24,8 @@ class _Task(NamedTuple):
 class _Step(NamedTuple):
     number: Int32  # among all of this block's steps
     first_key: Int32
-    masked: Boolean
+    masked: bool
+    first: Boolean | bool  # of its tile
 
 
 def _passes(plan: Plan) -> list[range]:
@@ -34,18 +34,13 @@ def _passes(plan: Plan) -> list[range]:
     return [range(first, min(first + held, chunks)) for first in range(0, chunks, held)]
 
 
-def _hide(scores: Sequence[cute.Tensor], visible: Int32) -> None:
-    for index, chunk in enumerate(scores):
-        weights.hide(chunk, visible - index * CHUNK)
-
-
-@cute.jit
-def _read_scores(block: Block, seat: Seat, task: _Task, step: _Step, chunks: cutlass.Constexpr) -> list[cute.Tensor]:
+def _read_scores(block: Block, seat: Seat, task: _Task, step: _Step, chunks: range) -> list[cute.Tensor]:
     matrix = as_matrix(block.s(task.tile, step.number))
-    scores = [rows.load(matrix, seat.row, chunk, CHUNK) for chunk in chunks]
+    scores = [rows.load(matrix, seat.warp, chunk, CHUNK) for chunk in chunks]
     rows.await_loads()
     if step.masked:
-        _hide(scores, task.keys - step.first_key - chunks.start * CHUNK)
+        for chunk, values in zip(chunks, scores, strict=True):
+            weights.hide(values, task.keys - step.first_key - chunk * CHUNK)
     return scores
 
 
@@ -54,7 +49,10 @@ def _write_weights(block: Block, seat: Seat, task: _Task, step: _Step, chunk: in
     rounded = rows.narrow(values, p.element_type)
     if chunk == 0 and not plan.p_in_s:
         block.channel("P", task.tile).acquire(step.number)
-    (rows.store if plan.p_in_tmem else rows.store_shared)(p, seat.row, chunk, rounded)
+    if plan.p_in_tmem:
+        rows.store(p, seat.warp, chunk, rounded)
+    else:
+        rows.store_shared(p, seat.row, chunk, rounded)
 
 
 def _publish_weights(block: Block, task: _Task, step: _Step) -> None:
@@ -66,19 +64,20 @@ def _publish_weights(block: Block, task: _Task, step: _Step) -> None:
 
 
 @cute.jit
-def _pass_on(block: Block, seat: Seat, task: _Task, step: _Step, first: Boolean, factor: Float32) -> None:
+def _pass_on(block: Block, seat: Seat, tile: Any, number: Int32, first: Any, factor: Float32) -> None:
     """The factor applies to O as the step before left it. At a tile's first step there is no O yet."""
     if not first:
-        (correction.send if const_expr(block.plan.has_correction) else correction.rescale)(
-            block, seat, task.tile, step.number - 1, factor
-        )
+        if const_expr(block.plan.has_correction):
+            correction.send(block, seat, tile, number - 1, factor)
+        else:
+            correction.rescale(block, seat, tile, number - 1, factor)
 
 
-def _take_step(block: Block, seat: Seat, task: _Task, step: _Step, first: Boolean) -> None:
+def _take_step(block: Block, seat: Seat, task: _Task, step: _Step) -> None:
     plan, passes, channel = block.plan, _passes(block.plan), block.channel("S", task.tile)
 
     def read(chunks: range, for_good: bool) -> list[cute.Tensor]:
-        scores: list[cute.Tensor] = _read_scores(block, seat, task, step, chunks)
+        scores = _read_scores(block, seat, task, step, chunks)
         if for_good and chunks is passes[-1] and not plan.p_in_s:
             channel.release(step.number)
         return scores
@@ -88,14 +87,14 @@ def _take_step(block: Block, seat: Seat, task: _Task, step: _Step, first: Boolea
     scores = read(passes[0], True)
     factor = task.row.follow(weights.maximum(scores, *peaks))
     if plan.has_correction:
-        _pass_on(block, seat, task, step, first, factor)
+        _pass_on(block, seat, task.tile, step.number, step.first, factor)
     for chunks in passes:
         for chunk, values in zip(chunks, scores if chunks is passes[0] else read(chunks, True), strict=True):
             task.row.weigh(values, chunk, factor)
             _write_weights(block, seat, task, step, chunk, values)
     _publish_weights(block, task, step)
     if not plan.has_correction:
-        _pass_on(block, seat, task, step, first, factor)
+        _pass_on(block, seat, task.tile, step.number, step.first, factor)
 
 
 def _start(block: Block, seat: Seat, work: Tile, tile: Any) -> _Task:
@@ -116,22 +115,36 @@ def _own_tiles(plan: Plan, seat: Seat) -> list[Any]:
     return [seat.warpgroup] if plan.softmax_warpgroups > 1 else list(range(plan.tiles))
 
 
+def _take_steps(block: Block, seat: Seat, tasks: list[_Task], step: _Step) -> None:
+    for task in tasks:
+        _take_step(block, seat, task, step)
+
+
+@cute.jit
+def _compute_tiles(block: Block, seat: Seat, work: Tile, before: Int32) -> Int32:
+    """Key blocks come from the last to the first, so those that need the mask come first. Gives their number."""
+    tile_n = block.plan.config.tile_n
+    tasks = [_start(block, seat, work, tile) for tile in _own_tiles(block.plan, seat)]
+    blocks = block.mask.blocks(work.row)
+    masked = cutlass.max(blocks - block.mask.clear_blocks(block.queries(work, tasks[0].tile).row), 1)
+    for done in cutlass.range(masked, unroll=1):
+        _take_steps(block, seat, tasks, _Step(before + done, (blocks - 1 - done) * tile_n, True, done == 0))
+    for number in cutlass.range(before + masked, before + blocks, unroll=1):
+        _take_steps(block, seat, tasks, _Step(number, Int32(0), False, False))
+    for which in cutlass.range_constexpr(len(tasks)):
+        _finish(block, seat, work, tasks[which], before + blocks - 1)
+    return blocks
+
+
+def _drain(block: Block, seat: Seat, steps: Int32) -> None:
+    if not block.plan.p_in_s:
+        for tile in _own_tiles(block.plan, seat):
+            block.channel("P", tile).drain(steps)
+
+
 @cute.jit
 def compute_weights(block: Block, seat: Seat) -> None:
-    plan, number = block.plan, Int32(0)
+    steps = Int32(0)
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        work = block.scheduler.tile(turn)
-        tasks = [_start(block, seat, work, tile) for tile in _own_tiles(plan, seat)]
-        blocks = block.mask.blocks(work.row)
-        clear = block.mask.clear_blocks(block.queries(work, tasks[0].tile).row)
-        for done in cutlass.range(blocks, unroll=1):
-            index = blocks - 1 - done
-            step = _Step(number, index * plan.config.tile_n, index >= clear)
-            for which in cutlass.range_constexpr(len(tasks)):
-                _take_step(block, seat, tasks[which], step, done == 0)
-            number += 1
-        for which in cutlass.range_constexpr(len(tasks)):
-            _finish(block, seat, work, tasks[which], number - 1)
-    if const_expr(not plan.p_in_s):
-        for which in cutlass.range_constexpr(plan.tiles // plan.softmax_warpgroups):
-            block.channel("P", _own_tiles(plan, seat)[which]).drain(number)
+        steps += _compute_tiles(block, seat, block.scheduler.tile(turn), steps)
+    _drain(block, seat, steps)
