@@ -61,7 +61,8 @@ def _issue(block: Block, warp: Int32) -> None:
 @cute.jit
 def _take_roles(block: Block, warp: Int32) -> None:
     plan, row = block.plan, cute.arch.thread_idx()[0] & (ROWS - 1)
-    warpgroup, place = warp >> 2, warp & (WARPS - 1)
+    # Values that come out of a shuffle are kept. Otherwise the compiler works them out again at each use.
+    warpgroup, place = cute.arch.make_warp_uniform(warp >> 2), cute.arch.make_warp_uniform(warp & (WARPS - 1))
     if warpgroup < plan.softmax_warpgroups:
         _set_registers(plan, plan.config.softmax_registers)
         softmax.compute_weights(block, Seat(warpgroup, place, row))
