@@ -1,0 +1,183 @@
+"""Compiled variants in one file, for a GPU host with no compiler.
+
+A bundle is a .tar.xz whose first member, `manifest.json`, describes every kernel and holds every other member's
+SHA-256. It names its own knobs, so it opens after the generators have changed.
+"""
+
+import hashlib
+import io
+import json
+import lzma
+import platform
+import re
+import tarfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fmhatune import machine
+from fmhatune.build import cache
+from fmhatune.build.artifact import FILES, Artifact
+from fmhatune.build.supply import Supply
+from fmhatune.errors import UsageError
+from fmhatune.families import family_of
+from fmhatune.paths import replacing
+from fmhatune.records import Variant, config_key
+from fmhatune.space import Narrowing, Space, knobs_of, narrow
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Problem, Spec
+
+FORMAT, VERSION = "fmhatune-bundle", 1
+_MANIFEST = "manifest.json"
+_MEMBER = re.compile(r"[0-9a-f]{32}/[a-z]+\.[a-z]+")
+_FA4_FILES = ("kernel.so", "call.json")
+_MAX_MEMBER_BYTES = 2**28
+_UNREADABLE = (tarfile.TarError, lzma.LZMAError, EOFError, ValueError, KeyError, TypeError, AttributeError)
+
+Fa4Folders = Mapping[tuple[str, Problem], Path]
+
+
+def write_bundle(path: Path, supply: Supply, artifacts: Iterable[Artifact], fa4: Fa4Folders | None = None) -> None:
+    kernels, fa4 = list({artifact.folder: artifact for artifact in artifacts}.values()), fa4 or {}
+    # Like files go together, which compresses better.
+    files = [kernel.folder / name for name in FILES for kernel in kernels if not kernel.error]
+    files += [folder / name for name in _FA4_FILES for folder in fa4.values()]
+    members = {f"{file.parent.name}/{file.name}": file for file in files}
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "cpu": platform.machine(),
+        "dsl_version": supply.dsl_version,
+        "families": {
+            arch: {"source_hash": supply.source_hash(arch), "knobs": knobs_of(family_of(arch))}
+            for arch in sorted({kernel.variant.arch for kernel in kernels})
+        },
+        "kernels": [{"folder": kernel.folder.name, **kernel.to_json()} for kernel in kernels],
+        "fa4": [{"folder": at.name, "arch": arch, "problem": problem.to_json()} for (arch, problem), at in fa4.items()],
+        "sha256": {name: cache.sha256(file) for name, file in members.items()},
+    }
+    with replacing(path) as scratch, tarfile.open(scratch, "w:xz", preset=3) as tar:
+        _add(tar, _MANIFEST, json.dumps(manifest).encode())
+        for name, file in members.items():
+            _add(tar, name, file.read_bytes())
+
+
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
+
+
+def _read(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    if not member.isreg() or member.size > _MAX_MEMBER_BYTES or not (file := tar.extractfile(member)):
+        raise ValueError(f"{member.name!r} is not a plain file of a kernel's size")
+    return file.read()
+
+
+def _read_manifest(path: Path, tar: tarfile.TarFile) -> dict[str, Any]:
+    first = tar.next()
+    manifest: dict[str, Any] = json.loads(_read(tar, first)) if first and first.name == _MANIFEST else {}
+    if manifest.get("format") != FORMAT:
+        raise UsageError(f"{path} is not a bundle: make one with `tune build`")
+    if manifest["version"] > VERSION:
+        raise UsageError(f"{path} is a bundle of version {manifest['version']}, from a newer fmhatune: upgrade")
+    if manifest["cpu"] != platform.machine():
+        raise UsageError(f"{path} was built for cpu {manifest['cpu']!r}, and this host is {platform.machine()}")
+    return manifest
+
+
+def _unpack(tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, str], into: Path) -> None:
+    """No member is extracted by its own say: its name must be of our form, and its bytes those promised."""
+    missing = set(hashes)
+    while member := tar.next():
+        if member.name not in missing or not _MEMBER.fullmatch(member.name):
+            raise ValueError(f"{member.name!r} does not belong in it")
+        data = _read(tar, member)
+        if hashlib.sha256(data).hexdigest() != hashes[member.name]:
+            raise ValueError(f"the hash of {member.name} is wrong")
+        (into / member.name).parent.mkdir(exist_ok=True)
+        (into / member.name).write_bytes(data)
+        missing.remove(member.name)
+    if missing:
+        raise ValueError(f"{min(missing)!r} is missing")
+    while stream.read(2**20):  # The stream's own checksum, which covers the manifest, comes last.
+        pass
+
+
+class Bundle:
+    """A `Supply` of the variants in a bundle. It unpacks beside the compiler's cache, never into it."""
+
+    jobs = min(machine.cores(), 4)
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            root = cache.entry("bundles", cache.sha256(path))
+            with lzma.open(path) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+                manifest = _read_manifest(path, tar)
+                self._index(root, manifest)
+                if not cache.is_whole(root):
+                    cache.publish(root, lambda scratch: _unpack(tar, stream, manifest["sha256"], scratch))
+        except UsageError:
+            raise
+        except OSError as error:
+            raise UsageError(f"cannot read the bundle {path}: {error.strerror or error}") from error
+        except _UNREADABLE as error:
+            raise UsageError(f"the bundle {path} is damaged: {error}") from error
+
+    def _index(self, root: Path, manifest: dict[str, Any]) -> None:
+        def folder(entry: dict[str, Any], files: Iterable[str]) -> Path:
+            if not all(f"{entry['folder']}/{name}" in manifest["sha256"] for name in files):
+                raise ValueError(f"it lacks the files of {entry['folder']!r}")
+            return root / str(entry["folder"])
+
+        self.dsl_version = str(manifest["dsl_version"])
+        self._hashes = {arch: str(family["source_hash"]) for arch, family in manifest["families"].items()}
+        self._knobs = {
+            arch: {name: tuple(values) for name, values in family["knobs"].items()}
+            for arch, family in manifest["families"].items()
+        }
+        self._artifacts: dict[tuple[str, Spec], dict[str, Artifact]] = {}
+        for entry in manifest["kernels"]:
+            artifact = Artifact.from_json(folder(entry, () if entry["error"] else FILES), entry)
+            variant = artifact.variant
+            if not all(variant.config[name] in values for name, values in self._knobs[variant.arch].items()):
+                raise ValueError("a kernel has a knob value that its generator lacks")
+            self._artifacts.setdefault((variant.arch, variant.spec), {})[config_key(variant.config)] = artifact
+        self._fa4 = {(peer["arch"], Problem(**peer["problem"])): folder(peer, _FA4_FILES) for peer in manifest["fa4"]}
+
+    def resolve_arch(self, arch: str) -> str:
+        if arch == "auto" and not machine.gpu_arch() and len(self._hashes) == 1:
+            arch = next(iter(self._hashes))
+        arch = machine.resolve_arch(arch)
+        if arch not in self._hashes:
+            raise UsageError(f"{self.path} holds kernels for arch {', '.join(self._hashes)}, not {arch}")
+        return arch
+
+    def source_hash(self, arch: str) -> str:
+        return self._hashes[arch]
+
+    def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
+        """Its centre is the first kernel that was put in, which `tune build` makes the default."""
+        knobs = narrow(self._knobs[arch], narrowing)
+        configs = [artifact.variant.config for artifact in self._artifacts.get((arch, spec), {}).values()]
+        points = [tuple(c[name] for name in knobs) for c in configs if all(c[name] in knobs[name] for name in knobs)]
+        if not points:
+            wanted = f"hd {spec.hd}, {spec.dtype}, {'causal' if spec.causal else 'not causal'}"
+            raise UsageError(f"{self.path} has no {arch} kernel {'with those knobs ' * bool(configs)}for {wanted}")
+        return Space(knobs, points, configs[0])
+
+    def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
+        return self.space(arch, spec, {name: [value] for name, value in given.items()}).default
+
+    def offers(self, variant: Variant) -> bool:
+        return config_key(variant.config) in self._artifacts.get((variant.arch, variant.spec), {})
+
+    def fetch(self, variant: Variant) -> Artifact:
+        return self._artifacts[variant.arch, variant.spec][config_key(variant.config)]
+
+    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
+        return self._fa4.get((arch, problem))
+
+    def close(self) -> None:
+        """A bundle holds nothing open."""

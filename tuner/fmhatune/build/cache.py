@@ -1,0 +1,55 @@
+"""Folders of compiled code that appear whole or not at all, and are checked before each use."""
+
+import hashlib
+import json
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from fmhatune.errors import UsageError
+from fmhatune.paths import cache_dir
+
+_FORMAT = 1
+_HASHES = "hashes.json"
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def entry(kind: str, *identity: object) -> Path:
+    """Where the thing belongs that `identity` describes completely. Host code is native, so the CPU counts too."""
+    text = json.dumps([_FORMAT, platform.machine(), *identity], sort_keys=True)
+    return cache_dir() / kind / hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        return all(sha256(folder / name) == digest for name, digest in json.loads((folder / _HASHES).read_text()).items())
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def publish(folder: Path, fill: Callable[[Path], object]) -> None:
+    """Has `fill` write a scratch folder, which then takes the name. Of two processes that race, the first wins."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".part-", dir=folder.parent))
+    except OSError as error:
+        raise UsageError(f"cannot write the cache at {folder.parent}: {error.strerror}; set FMHATUNE_CACHE") from error
+    try:
+        fill(scratch)
+        files = [path for path in scratch.rglob("*") if path.is_file()]
+        (scratch / _HASHES).write_text(json.dumps({str(path.relative_to(scratch)): sha256(path) for path in files}))
+        if folder.exists() and not is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            scratch.rename(folder)
+        except OSError:
+            if not is_whole(folder):
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

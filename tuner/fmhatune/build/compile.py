@@ -1,0 +1,30 @@
+"""Compiles one variant. This runs in a worker, because the compiler can abort the process with no message."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from cutlass import cute
+
+from fmhatune.build.artifact import Artifact
+from fmhatune.build.cubin import registers_and_spills
+from fmhatune.build.link import link
+from fmhatune.families import family_of
+from fmhatune.records import Resources, Variant
+from fmhatune_kernels.device.signature import fake_arguments
+
+
+def compile_into(folder: Path, variant: Variant) -> None:
+    family = family_of(variant.arch)
+    plan = family.plan(variant.spec, variant.config)
+    with tempfile.TemporaryDirectory(dir=folder) as dumps:
+        os.chdir(dumps)
+        options = "--enable-tvm-ffi --dump-dir ."
+        compiled = cute.compile(family.generate(plan), *fake_arguments(variant.spec), options=options)
+        (folder / "kernel.ptx").write_text(compiled.__ptx__)
+        resources = Resources(plan.smem_bytes, plan.tmem_columns, *registers_and_spills(compiled.__cubin__))
+        compiled.export_to_c(str(folder / "kernel.o"), function_name="fwd")
+        os.chdir(folder)
+    link(folder / "kernel.o", folder / "kernel.so")
+    (folder / "meta.json").write_text(json.dumps(Artifact(folder, variant, resources).to_json()))

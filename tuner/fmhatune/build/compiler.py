@@ -1,0 +1,109 @@
+"""Compiles variants in parallel workers, through the cache."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from fmhatune import machine
+from fmhatune.build import cache, link
+from fmhatune.build.artifact import Artifact, read_artifact
+from fmhatune.errors import UsageError
+from fmhatune.families import family_of
+from fmhatune.peers import fa4_build
+from fmhatune.records import Resources, Variant
+from fmhatune.space import Narrowing, Space, complete, knobs_of
+from fmhatune.workers.nursery import Nursery, WorkerLost
+from fmhatune_kernels.family import Config, Illegal
+from fmhatune_kernels.problem import Problem, Spec
+
+_BUILD_SECONDS = 300
+_MAX_JOBS = 16  # Each takes up to 700 MB.
+
+
+def installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+class Compiler:
+    """A `Supply` of any legal variant."""
+
+    entry_point = "fmhatune.build.compile:compile_into"
+
+    def __init__(self, jobs: int | None = None) -> None:
+        link.runtime_archive()
+        link.c_compiler()
+        self.dsl_version = version("nvidia-cutlass-dsl")
+        self.jobs = jobs or min(machine.cores(), _MAX_JOBS)
+        self._nurseries: dict[str, Nursery] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def resolve_arch(self, arch: str) -> str:
+        return machine.resolve_arch(arch)
+
+    def source_hash(self, arch: str) -> str:
+        return family_of(arch).source_hash
+
+    def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
+        space = Space.of(family_of(arch), spec, narrowing)
+        if not space:
+            reason = space.rejected.most_common(1)[0][0]
+            raise UsageError(f"no config with those knobs is legal on {arch} at hd {spec.hd}: {reason}")
+        return space
+
+    def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
+        return complete(family_of(arch), spec, given)
+
+    def offers(self, variant: Variant) -> bool:
+        family = family_of(variant.arch)
+        if variant.config.keys() != knobs_of(family).keys():
+            return False
+        try:
+            family.plan(variant.spec, variant.config)
+        except Illegal:
+            return False
+        return True
+
+    def _nursery(self, target: str) -> Nursery:
+        """The DSL reads its target once, when it is imported."""
+        with self._lock:
+            if self._closed:
+                raise UsageError("the compiler has been closed")
+            if target not in self._nurseries:
+                env = {"CUTE_DSL_ARCH": target, "CUTE_DSL_KEEP": "ptx,cubin", "CUDA_VISIBLE_DEVICES": ""}
+                self._nurseries[target] = Nursery([self.entry_point.partition(":")[0]], env)
+            return self._nurseries[target]
+
+    def fetch(self, variant: Variant) -> Artifact:
+        """Failures are not cached: the cause may have been the machine's."""
+        family = family_of(variant.arch)
+        folder = cache.entry("kernels", asdict(variant), family.target, family.source_hash, self.dsl_version)
+        if not cache.is_whole(folder):
+            run = self._nursery(family.target).run
+            try:
+                cache.publish(folder, lambda scratch: run(self.entry_point, scratch, variant, timeout=_BUILD_SECONDS))
+            except WorkerLost as lost:
+                plan = family.plan(variant.spec, variant.config)
+                return Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns), str(lost))
+        return read_artifact(folder)
+
+    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
+        if not (release := installed("flash-attn-4")):
+            return None
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]
+        spec = fa4_build.Fa4Spec(arch=arch, **{**problem.to_json(), "dtype": dtype})
+        folder = cache.entry("fa4", asdict(spec), release, self.dsl_version)
+        if not cache.is_whole(folder):
+            cache.publish(folder, lambda scratch: fa4_build.build(spec, scratch))
+        return folder
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for nursery in self._nurseries.values():
+            nursery.close()

@@ -1,0 +1,1 @@
+"""The gate: whether a kernel computes attention, and touches nothing else."""

@@ -1,0 +1,41 @@
+"""Holds an output against the reference. `allclose` will not do: at 32,768 keys it accepts an output of zeros."""
+
+import math
+
+import torch
+
+from fmhatune.check.reference import Reference
+from fmhatune.records import Verdict
+
+# How many times a plain kernel's error is allowed. A single row's error scatters more than the tensor's.
+TENSOR_MARGIN = 2.0
+ROW_MARGIN = 3.0
+LSE_ABSOLUTE, LSE_RELATIVE = 1e-3, 4e-6
+
+
+def _first(mask: torch.Tensor) -> tuple[int, ...]:
+    return tuple(int(i) for i in torch.unravel_index(mask.flatten().to(torch.uint8).argmax(), mask.shape))
+
+
+def _where(mask: torch.Tensor) -> str:
+    batch, row, head = _first(mask)
+    return f"{int(mask.sum())} of {mask.numel()} rows, first at batch {batch}, row {row}, head {head}"
+
+
+def compare_output(o: torch.Tensor, expected: Reference) -> Verdict:
+    roundoff = torch.finfo(o.dtype).eps / 2
+    errors, sizes = (o - expected.o).norm(dim=-1), expected.o.norm(dim=-1)
+    error, size, plain = (float(rows.double().norm()) for rows in (errors, sizes, expected.plain_error))
+    if not math.isfinite(error):
+        return Verdict("wrong", None, f"O is unwritten or not finite in {_where(~errors.isfinite())}")
+    relative = error / size if size else error
+    if error > (limit := max(TENSOR_MARGIN * plain, roundoff * size)):
+        return Verdict("wrong", relative, f"O has a relative error of {relative:.2g}, over {limit / (size or 1):.2g}")
+    if (off := errors > ROW_MARGIN * torch.maximum(expected.plain_error, roundoff * sizes)).any():
+        return Verdict("wrong", relative, f"O is off in {_where(off)}")
+    return Verdict("ok", relative)
+
+
+def lse_complaint(lse: torch.Tensor, expected: Reference) -> str | None:
+    close = torch.isclose(lse.to(expected.lse.dtype), expected.lse, rtol=LSE_RELATIVE, atol=LSE_ABSOLUTE)
+    return None if close.all() else f"LSE is off in {_where(~close.transpose(1, 2))}"

@@ -1,0 +1,36 @@
+"""The emulator, as the coordinator sees it. It gives verdicts and no times."""
+
+from pathlib import Path
+
+from fmhatune.build.artifact import Artifact
+from fmhatune.errors import UsageError
+from fmhatune.records import Verdict
+from fmhatune.workers.nursery import Nursery, WorkerLost
+from fmhatune_kernels.problem import Problem
+
+_WORKER = "fmhatune.devices.emulator_worker"
+_SECONDS = 600
+
+
+class Emulator:
+    """Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._nursery = Nursery([_WORKER], {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
+
+    def check(self, artifact: Artifact) -> Verdict:
+        try:
+            run = self._nursery.run
+            verdict: Verdict = run(f"{_WORKER}:check", artifact.folder, artifact.variant.spec, timeout=_SECONDS)
+        except WorkerLost as lost:
+            return Verdict(lost.status, None, str(lost))
+        return verdict
+
+    def dump(self, artifact: Artifact, problem: Problem, into: Path) -> None:
+        try:
+            self._nursery.run(f"{_WORKER}:dump", artifact.folder, problem, into.absolute(), timeout=_SECONDS)
+        except WorkerLost as lost:
+            raise UsageError(f"cannot write a launch folder to {into}: {lost}") from None
+
+    def close(self) -> None:
+        self._nursery.close()

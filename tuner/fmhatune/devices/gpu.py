@@ -1,0 +1,76 @@
+"""A GPU, as the coordinator sees it. The coordinator itself never starts CUDA."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fmhatune.errors import UsageError
+from fmhatune.machine import Card
+from fmhatune.measure.contender import Contender, Pace
+from fmhatune.records import Timing, Verdict
+from fmhatune.workers.nursery import Nursery, Worker, WorkerLost
+from fmhatune_kernels.problem import Problem
+
+# The gate keeps copies of the inputs and a float32 reference, and works on chunks of scores.
+_COPIES, _SCRATCH_BYTES = 6, 2 * 2**30
+_START_SECONDS = 180
+
+
+class Gpu:
+    """Holds one problem at a time. A call that loses its worker raises `WorkerLost`; the next one gets another."""
+
+    station = "fmhatune.devices.gpu_worker:Station"
+    patience_seconds = 60.0
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        env = {"CUDA_VISIBLE_DEVICES": card.uuid, "NVIDIA_TF32_OVERRIDE": "0"}
+        self._nursery = Nursery([self.station.partition(":")[0]], env)
+        self._worker: Worker | None = None
+        self._problem: Problem | None = None
+
+    def require_room(self, problem: Problem) -> None:
+        if (needed := _COPIES * problem.tensor_bytes + _SCRATCH_BYTES) > self.card.memory_bytes:
+            room = f"checking it takes {needed / 2**30:.0f} GiB of {self.card.memory_bytes / 2**30:.0f}"
+            raise UsageError(f"the shape is too large for the {self.card.name}: {room}")
+
+    def _ready(self, problem: Problem) -> Worker:
+        if self._worker is None or not self._worker.alive:
+            self._worker, self._problem = Worker(self._nursery), None
+        if problem != self._problem:
+            self.require_room(problem)
+            timeout = _START_SECONDS + problem.flops / 1e12
+            try:
+                self._worker.call(self.station, problem, self.card.uuid, timeout=timeout, keep=True)
+            except WorkerLost as lost:
+                raise UsageError(f"the {self.card.name} could not be made ready: {lost}") from None
+            self._problem = problem
+        return self._worker
+
+    def _call(self, problem: Problem, method: str, *arguments: Any, launches: int = 4) -> Any:
+        """The time limit grows with the work, at a rate that the slowest honest kernel beats many times over."""
+        timeout = self.patience_seconds + launches * problem.flops / 10e12
+        return self._ready(problem).call(method, *arguments, timeout=timeout)
+
+    def versions(self, problem: Problem) -> dict[str, str]:
+        return dict(self._call(problem, ".versions"))
+
+    def refusal(self, problem: Problem, contender: Contender) -> str | None:
+        reason: str | None = self._call(problem, ".refusal", contender)
+        return reason
+
+    def check(self, problem: Problem, contender: Contender) -> Verdict:
+        try:
+            verdict: Verdict = self._call(problem, ".check", contender)
+        except WorkerLost as lost:
+            return Verdict(lost.status, None, str(lost))
+        if verdict.status != "ok" and self._worker:  # It may have written over the reference.
+            self._worker.close()
+        return verdict
+
+    def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
+        return list(self._call(problem, ".race", contenders, pace, launches=len(contenders) * (pace.rounds + 4)))
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._nursery.close()

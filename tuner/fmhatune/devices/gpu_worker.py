@@ -1,0 +1,69 @@
+"""The GPU's side of a device. It runs in a worker, which is replaced when a kernel faults or hangs."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import torch
+
+from fmhatune.check.cases import Case, hard_cases
+from fmhatune.check.gate import Gate
+from fmhatune.errors import UsageError
+from fmhatune.measure.contender import OURS, Contender, Pace
+from fmhatune.measure.race import Track, race
+from fmhatune.measure.telemetry import Telemetry
+from fmhatune.peers.kernels import Fa4Peer, TorchPeer
+from fmhatune.records import Timing, Verdict
+from fmhatune.runtime.call import Kernel
+from fmhatune.runtime.library import GpuKernel
+from fmhatune_kernels.problem import Problem
+
+_KEPT_GRAPHS = 32
+
+
+class Station:
+    """One problem's inputs and right answers on the card."""
+
+    def __init__(self, problem: Problem, uuid: str) -> None:
+        if not torch.cuda.is_available():
+            raise UsageError(f"torch {torch.__version__} cannot use the GPU: `tune doctor` says what is missing")
+        torch.set_float32_matmul_precision("highest")
+        self._problem, self._uuid = problem, uuid
+        self._graph = lru_cache(_KEPT_GRAPHS)(lambda contender: self._track.record(self._kernel(contender)))
+        try:
+            self._gate = Gate([Case("the problem", problem), *hard_cases(problem.spec)], torch.device("cuda"))
+        except torch.OutOfMemoryError:
+            raise UsageError(f"the shape is too large for the card's free memory: {problem}") from None
+
+    @cached_property
+    def _track(self) -> Track:
+        return Track(self._problem, self._gate.exams[0].call)
+
+    def _kernel(self, contender: Contender) -> Kernel:
+        if contender.folder is None:
+            return TorchPeer(contender.maker, self._problem.causal)
+        return GpuKernel(contender.folder) if contender.maker == OURS else Fa4Peer(contender.folder)
+
+    def versions(self) -> dict[str, str]:
+        cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        return {"torch_version": str(torch.__version__), "cudnn_version": str(cudnn)}
+
+    def check(self, contender: Contender) -> Verdict:
+        """A peer is built for the one problem, so it sits that case alone."""
+        kernel = self._kernel(contender)
+        if contender.maker == OURS:
+            return self._gate.judge(kernel)
+        return self._gate.exams[0].sit(kernel, has_lse=contender.folder is not None)
+
+    def refusal(self, contender: Contender) -> str | None:
+        """Why a peer will not take the problem, if it will not."""
+        try:
+            self._kernel(contender)(self._gate.exams[0].call)
+        except (RuntimeError, ValueError, TypeError) as error:
+            torch.cuda.synchronize()  # A fault, unlike a refusal, is raised again here.
+            return str(error).strip().partition("\n")[0]
+        return None
+
+    def race(self, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
+        telemetry, calls = Telemetry(self._uuid), len(self._track.calls)
+        turns = race([self._graph(contender) for contender in contenders], pace, telemetry.read)
+        return [telemetry.beside([round(turn / calls, 3) for turn in samples]) for samples in turns]

@@ -1,0 +1,71 @@
+"""This machine's GPU, seen through NVML so that asking starts no CUDA context."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from fmhatune.families import ARCH_WITHOUT_GPU, ARCHS, family_of
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    arch: str
+    driver: str
+    uuid: str
+    memory_bytes: int
+
+
+def _describe(nvml: Any, index: int) -> Card:
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return Card(
+        name=nvml.nvmlDeviceGetName(handle),
+        arch=f"sm{major}{minor}",
+        driver=nvml.nvmlSystemGetDriverVersion(),
+        uuid=nvml.nvmlDeviceGetUUID(handle),
+        memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
+    )
+
+
+def visible(cards: list[Card], selection: str | None) -> list[Card]:
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does: indices or starts of UUIDs, up to the first that names no card."""
+    if selection is None:
+        return cards
+    chosen = []
+    for word in map(str.strip, selection.split(",")):
+        named = [card for i, card in enumerate(cards) if word == str(i) or (word and card.uuid.startswith(word))]
+        if not named:
+            break
+        chosen.append(named[0])
+    return chosen
+
+
+@cache
+def cards() -> tuple[Card, ...]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        found = [_describe(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return ()
+    return tuple(visible(found, os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+
+def card_for(arch: str) -> Card | None:
+    return next((card for card in cards() if card.arch == arch), None)
+
+
+def gpu_arch() -> str | None:
+    """That of the first GPU for which there is a generator."""
+    return next((card.arch for card in cards() if card.arch in ARCHS), None)
+
+
+def resolve_arch(arch: str) -> str:
+    return family_of((gpu_arch() or ARCH_WITHOUT_GPU) if arch == "auto" else arch).arch
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))

@@ -1,0 +1,1 @@
+"""Timing on a GPU, and what may be concluded from it."""

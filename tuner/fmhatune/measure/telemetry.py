@@ -1,0 +1,43 @@
+"""The card's clock, power and reasons for throttling, while a race runs."""
+
+import contextlib
+import time
+
+import pynvml
+
+from fmhatune.records import Timing
+
+_INTERVAL_SECONDS = 0.05
+# NVML's bits, but for the one that says that the card is idle.
+_REASONS = {
+    0x02: "application_clocks",
+    0x04: "power_cap",
+    0x08: "hardware_slowdown",
+    0x10: "sync_boost",
+    0x20: "thermal",
+    0x40: "hardware_thermal",
+    0x80: "power_brake",
+}
+
+
+class Telemetry:
+    def __init__(self, uuid: str) -> None:
+        pynvml.nvmlInit()
+        self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._clocks: list[int] = []
+        self._power: list[float] = []
+        self._reasons = 0
+        self._due = 0.0
+
+    def read(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _INTERVAL_SECONDS
+        with contextlib.suppress(pynvml.NVMLError):  # Some virtual GPUs do not tell.
+            self._clocks.append(pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM))
+            self._power.append(round(pynvml.nvmlDeviceGetPowerUsage(self._handle) / 1000, 1))
+            self._reasons |= pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
+
+    def beside(self, samples_us: list[float]) -> Timing:
+        reasons = [name for bit, name in _REASONS.items() if self._reasons & bit]
+        return Timing(samples_us, self._clocks, self._power, reasons)

@@ -1,0 +1,157 @@
+"""The plain records that pass between workers, the search, the store and the user."""
+
+import json
+import statistics
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Problem, Spec
+
+Status = Literal["ok", "wrong", "crashed", "timeout", "build_failed"]
+Evidence = Literal["measured", "emulated", "compiled"]
+TIMINGS = ("sustained", "rested")
+
+
+def new_id() -> str:
+    """Random, so that databases from different machines merge with no clash."""
+    return uuid.uuid4().hex[:20]
+
+
+def config_key(config: Config) -> str:
+    return json.dumps(dict(config), sort_keys=True, separators=(",", ":"))
+
+
+def tflops(problem: Problem, time_us: float | None) -> float | None:
+    return None if time_us is None else problem.flops / time_us / 1e6
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One kernel that a generator can make."""
+
+    arch: str
+    spec: Spec
+    config: Config
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Registers and spills are read from the binary, so a failed build has none."""
+
+    smem_bytes: int
+    tmem_columns: int
+    registers: int | None = None
+    spill_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the gate says of a kernel. `work` is what the emulator counted, if it was the device."""
+
+    status: Status
+    rel_error: float | None = None
+    detail: str | None = None
+    work: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One contender's part in a race. Sample i of every contender comes from the same round of turns."""
+
+    samples_us: list[float]
+    sm_clock_mhz: list[int] = field(default_factory=list)
+    power_w: list[float] = field(default_factory=list)
+    throttle_reasons: list[str] = field(default_factory=list)
+
+    @property
+    def time_us(self) -> float:
+        return statistics.median(self.samples_us)
+
+
+@dataclass(frozen=True)
+class Study:
+    """Everything that must agree for two results to be ranked together, or for one to stand in for a new trial."""
+
+    problem: Problem
+    arch: str
+    gpu: str | None
+    driver: str | None
+    timing: str | None
+    label: str | None
+    source_hash: str
+    dsl_version: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of one variant on one problem.
+
+    `score_us` is its time on the scale of the study's first trial, by way of its ratio to the leader that it raced,
+    so the card's drift is not in it. A `finalist` has its `time_us` from the study's last race of the best.
+    """
+
+    study: Study
+    config: Config
+    status: Status
+    evidence: Evidence
+    resources: Resources
+    time_us: float | None = None
+    score_us: float | None = None
+    finalist: bool = False
+    estimated_tflops: float | None = None
+    rel_error: float | None = None
+    detail: str | None = None
+    id: str = field(default_factory=new_id)
+
+    @property
+    def tflops(self) -> float | None:
+        return tflops(self.study.problem, self.time_us)
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Lower is better, within a study. A lucky trial never outranks a time that a final race confirmed."""
+        if self.status != "ok":
+            return 3, 0.0
+        if self.time_us is None:
+            return 2, -(self.estimated_tflops or 0.0)
+        return (0, self.time_us) if self.finalist else (1, self.score_us or self.time_us)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **asdict(self.study),
+            "config": dict(self.config),
+            "status": self.status,
+            "evidence": self.evidence,
+            "tflops": self.tflops,
+            "time_us": self.time_us,
+            "estimated_tflops": self.estimated_tflops,
+            "rel_error": self.rel_error,
+            "resources": asdict(self.resources),
+            "finalist": self.finalist,
+            "detail": self.detail,
+        }
+
+
+@dataclass(frozen=True)
+class PeerResult:
+    """Another library's kernel in the same race. `speedup` is its time over our best's, with a 95% interval."""
+
+    problem: Problem
+    name: str
+    status: Status | Literal["unavailable"]
+    time_us: float | None = None
+    rel_error: float | None = None
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    detail: str | None = None
+    id: str = field(default_factory=new_id)
+
+    @property
+    def tflops(self) -> float | None:
+        return tflops(self.problem, self.time_us)
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("name", "status", "tflops", "time_us", "rel_error", "speedup", "interval", "detail")
+        return {name: getattr(self, name) for name in names}

@@ -1,0 +1,1 @@
+"""Calls compiled kernels. Nothing here needs the DSL, the search or the store."""

@@ -1,0 +1,48 @@
+"""One call of an attention kernel, whoever runs it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fmhatune.records import Status
+
+TENSOR_NAMES = ("q", "k", "v", "o", "lse")
+
+
+class Call(NamedTuple):
+    """`lse` is touched only if `store_lse`. `sm_count` caps a persistent grid; by default it is the device's."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    o: torch.Tensor
+    lse: torch.Tensor
+    scale: float
+    store_lse: bool
+    sm_count: int | None = None
+
+    def arguments(self, device_sm_count: int) -> list[Any]:
+        """In the order of `fmhatune_kernels.device.signature`."""
+        operands = map(_with_regular_strides, (self.q, self.k, self.v, self.o))
+        return [*operands, self.lse, self.scale, int(self.store_lse), self.sm_count or device_sm_count]
+
+
+# A kernel writes the call's O, or returns one that it made itself.
+Kernel = Callable[[Call], torch.Tensor | None]
+
+
+class Fault(Exception):
+    """A kernel did something wrong that is no matter of values."""
+
+    def __init__(self, status: Status, detail: str) -> None:
+        super().__init__(detail)
+        self.status: Status = status
+
+
+def _with_regular_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """torch allows a dimension of size 1 any stride. TMA wants a multiple of 16 bytes even there."""
+    if 1 not in tensor.shape:
+        return tensor
+    strides = [tensor.shape[-1] if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(tensor.shape, strides)

@@ -1,0 +1,28 @@
+"""Runs a compiled kernel on CPU tensors, in the emulator."""
+
+from pathlib import Path
+
+from fmhatune import emulator
+from fmhatune.records import Status
+from fmhatune.runtime.call import TENSOR_NAMES, Call, Fault
+
+_SM_COUNT = 4  # Few, so that persistent blocks take several tiles of a small problem.
+_STATUS: dict[str, Status] = {"deadlock": "timeout", "bounds": "crashed", "trap": "crashed", "unsupported": "crashed"}
+
+
+def capture(folder: Path, call: Call) -> emulator.Launch:
+    return emulator.capture(folder, call.arguments(_SM_COUNT), TENSOR_NAMES)
+
+
+class EmulatedKernel:
+    """Each call takes the next seed, so two runs order their warps and copies differently."""
+
+    def __init__(self, folder: Path, seed: int = 0) -> None:
+        self._folder, self._seed = folder, seed
+        self.outcomes: list[emulator.Outcome] = []
+
+    def __call__(self, call: Call) -> None:
+        outcome = emulator.run(capture(self._folder, call), seed=self._seed + len(self.outcomes))
+        self.outcomes.append(outcome)
+        for finding in outcome.findings:
+            raise Fault(_STATUS.get(finding.kind, "wrong"), f"{finding.kind}: {finding.message}")

@@ -1,0 +1,38 @@
+"""Loads a compiled kernel for the GPU."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fmhatune.runtime.call import Call
+
+
+@cache
+def _share_cuda_runtime() -> None:
+    """A kernel's library names no CUDA runtime. It uses the one that torch does, once that is global."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path, mode=ctypes.RTLD_GLOBAL)
+
+
+@cache
+def load_function(folder: Path) -> Any:
+    # Imported late: after `import tvm_ffi`, CUDA fails in a forked child.
+    import tvm_ffi
+
+    _share_cuda_runtime()
+    return tvm_ffi.load_module(str(folder / "kernel.so"))["fwd"]
+
+
+class GpuKernel:
+    """Launches on torch's current stream."""
+
+    def __init__(self, folder: Path) -> None:
+        self._sm_count = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+        self._function = load_function(folder)
+
+    def __call__(self, call: Call) -> None:
+        self._function(*call.arguments(self._sm_count))

@@ -1,0 +1,1 @@
+"""Chooses variants, has them built, checked and timed, and keeps what comes of it."""

@@ -1,0 +1,92 @@
+"""Races our best beside the peers, on fresh samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fmhatune.errors import UsageError
+from fmhatune.measure.contender import FINAL, Contender, Pace
+from fmhatune.measure.ratio import time_ratio
+from fmhatune.records import PeerResult, Result, Timing
+from fmhatune.search.workshop import Workshop
+from fmhatune.workers.nursery import WorkerLost
+from fmhatune_kernels.problem import Problem
+
+PEERS = ("fa4", "cudnn", "flash")
+_ALONE = Pace(rested=False, rounds=3)
+
+
+@dataclass(frozen=True)
+class Final:
+    """`ours` has the best first. `timings` has those that ran."""
+
+    ours: list[Result]
+    peers: list[PeerResult]
+    timings: list[tuple[Result | PeerResult, Timing]]
+
+
+def _peer(shop: Workshop, problem: Problem, name: str) -> tuple[PeerResult, Contender] | None:
+    """A peer goes through the gate like ours. FlashAttention-4 is left out where it is not to be had."""
+    assert shop.gpu
+    try:
+        folder = shop.supply.fetch_fa4(shop.arch, problem) if name == "fa4" else None
+        if name == "fa4" and folder is None:
+            return None
+        contender = Contender(name, folder)
+        refusal = shop.gpu.refusal(problem, contender)
+    except (UsageError, WorkerLost) as error:
+        contender, refusal = Contender(name), str(error)
+    if refusal:
+        return PeerResult(problem, name, "unavailable", detail=refusal), contender
+    verdict = shop.gpu.check(problem, contender)
+    return PeerResult(problem, name, verdict.status, rel_error=verdict.rel_error, detail=verdict.detail), contender
+
+
+def _failed(who: Result | PeerResult, lost: WorkerLost) -> Result | PeerResult:
+    if isinstance(who, Result):
+        who = replace(who, score_us=None, finalist=False)
+    return replace(who, status=lost.status, time_us=None, detail=f"while being timed: {lost}")
+
+
+def _race(shop: Workshop, problem: Problem, field: dict[Contender, Result | PeerResult]) -> dict[Contender, Timing]:
+    """If the worker is lost, each runs alone to show who is to blame, and the rest race again."""
+    assert shop.gpu
+    for last_try in (False, True):
+        running = [contender for contender, who in field.items() if who.status == "ok"]
+        try:
+            timings = shop.gpu.race(problem, running, FINAL[shop.timing]) if running else []
+            return dict(zip(running, timings, strict=True))
+        except WorkerLost as lost:
+            if last_try:
+                raise UsageError(f"the final race failed twice, with no kernel to blame: {lost}") from None
+        for contender in running:
+            try:
+                shop.gpu.race(problem, [contender], _ALONE)
+            except WorkerLost as lost:
+                field[contender] = _failed(field[contender], lost)
+    raise AssertionError("the last try returns or raises")
+
+
+def run_final(shop: Workshop, entrants: Sequence[Result], peer_names: Sequence[str] = PEERS) -> Final:
+    """The entrants have passed the gate on one problem."""
+    problem = entrants[0].study.problem
+    builds = [shop.prepare(problem, entrant.config) for entrant in entrants]
+    field: dict[Contender, Result | PeerResult] = {
+        build.result().contender: entrant for build, entrant in zip(builds, entrants, strict=True)
+    }
+    field |= {contender: peer for peer, contender in filter(None, (_peer(shop, problem, name) for name in peer_names))}
+    timings = _race(shop, problem, field)
+    ours = {contender: timing for contender, timing in timings.items() if isinstance(field[contender], Result)}
+    winner = min(ours.values(), key=lambda timing: timing.time_us, default=None)
+    for contender, timing in timings.items():
+        who = replace(field[contender], time_us=timing.time_us)
+        if isinstance(who, Result):
+            who = replace(who, finalist=True)
+        elif winner:
+            ratio = time_ratio(timing, winner)
+            who = replace(who, speedup=ratio.median, interval=(ratio.low, ratio.high))
+        field[contender] = who
+    return Final(
+        ours=sorted((who for who in field.values() if isinstance(who, Result)), key=lambda result: result.rank),
+        peers=[who for who in field.values() if isinstance(who, PeerResult)],
+        timings=[(field[contender], timing) for contender, timing in timings.items()],
+    )

@@ -1,0 +1,89 @@
+"""What a command works with: a supply of compiled variants, and the device that checks them."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from fmhatune import machine
+from fmhatune.build.artifact import Artifact
+from fmhatune.build.supply import Supply, open_supply
+from fmhatune.devices.emulator import Emulator
+from fmhatune.devices.gpu import Gpu
+from fmhatune.errors import UsageError
+from fmhatune.measure.contender import OURS, Contender
+from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Problem
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that the CPU can do for a variant. With a GPU at hand there is no verdict yet."""
+
+    artifact: Artifact
+    verdict: Verdict | None = None
+
+    @property
+    def contender(self) -> Contender:
+        return Contender(OURS, self.artifact.folder)
+
+
+class Workshop:
+    def __init__(self, supply: Supply, arch: str, gpu: Gpu | None, timing: str = "sustained") -> None:
+        self.supply, self.arch, self.gpu, self.timing = supply, arch, gpu, timing
+        self.emulator = None if gpu else Emulator()
+        self._threads = ThreadPoolExecutor(supply.jobs)
+
+    @classmethod
+    def open(
+        cls,
+        arch: str = "auto",
+        bundle: Path | str | None = None,
+        timing: str = "sustained",
+        jobs: int | None = None,
+        emulate: bool = False,
+    ) -> Self:
+        """On a GPU of the architecture if there is one, or else in the emulator."""
+        if timing not in TIMINGS:
+            raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
+        supply = open_supply(bundle, jobs)
+        arch = supply.resolve_arch(arch)
+        card = None if emulate else machine.card_for(arch)
+        return cls(supply, arch, Gpu(card) if card else None, timing)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for part in (self.gpu, self.emulator, self.supply):
+            if part:
+                part.close()
+        self._threads.shutdown()
+
+    def study(self, problem: Problem, label: str | None = None) -> Study:
+        where = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None, None, None)
+        return Study(problem, self.arch, *where, label, self.supply.source_hash(self.arch), self.supply.dsl_version)
+
+    def variant(self, problem: Problem, config: Config) -> Variant:
+        return Variant(self.arch, problem.spec, config)
+
+    def prepare(self, problem: Problem, config: Config) -> Future[Prepared]:
+        return self._threads.submit(self._prepare, self.variant(problem, config))
+
+    def _prepare(self, variant: Variant) -> Prepared:
+        artifact = self.supply.fetch(variant)
+        if artifact.error:
+            return Prepared(artifact, Verdict("build_failed", None, artifact.error))
+        return Prepared(artifact, self.emulator.check(artifact) if self.emulator else None)
+
+    def check(self, study: Study, prepared: Prepared) -> Result:
+        """The gate's result, with no time."""
+        artifact, verdict = prepared.artifact, prepared.verdict
+        if verdict is None:
+            assert self.gpu
+            verdict = self.gpu.check(study.problem, prepared.contender)
+        evidence: Evidence = "compiled" if artifact.error else "measured" if self.gpu else "emulated"
+        result = Result(study, artifact.variant.config, verdict.status, evidence, artifact.resources)
+        return replace(result, rel_error=verdict.rel_error, detail=verdict.detail)

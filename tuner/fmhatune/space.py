@@ -1,0 +1,142 @@
+"""The legal configs of a generator for one problem. Knobs are only names with values here."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import getitem
+
+from fmhatune.errors import UsageError
+from fmhatune_kernels.family import Config, Family, Illegal, Value
+from fmhatune_kernels.problem import Spec
+
+Point = tuple[Value, ...]
+Narrowing = Mapping[str, Sequence[object]]
+
+
+def spell(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def is_ordered(values: Iterable[Value]) -> bool:
+    return all(type(value) is int for value in values)
+
+
+def narrow(knobs: Mapping[str, tuple[Value, ...]], narrowing: Narrowing) -> dict[str, tuple[Value, ...]]:
+    """Values may be given as themselves or as typed."""
+    narrowed = dict(knobs)
+    for name, asked in narrowing.items():
+        if name not in knobs:
+            raise UsageError(f"unknown knob {name!r}: the knobs are {', '.join(knobs)}")
+        offered = [spell(value) for value in knobs[name]]
+        words = [spell(value).strip().lower() for value in asked]
+        for word in words or [""]:
+            if word not in offered:
+                raise UsageError(f"{name} has no value {word!r}: use {', '.join(offered)}")
+        narrowed[name] = tuple(value for value in knobs[name] if spell(value) in words)
+    return narrowed
+
+
+def knobs_of(family: Family) -> dict[str, tuple[Value, ...]]:
+    return {knob.name: knob.values for knob in family.knobs}
+
+
+@dataclass(frozen=True)
+class Space:
+    """`points` are the legal configs, as values in the order of `knobs`. `centre` need not be among them."""
+
+    knobs: dict[str, tuple[Value, ...]]
+    points: list[Point]
+    centre: Config
+    rejected: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, family: Family, spec: Spec, narrowing: Narrowing | None = None) -> "Space":
+        space = cls(narrow(knobs_of(family), narrowing or {}), [], family.default(spec))
+        for point in itertools.product(*space.knobs.values()):
+            try:
+                family.plan(spec, space.config(point))
+                space.points.append(point)
+            except Illegal as illegal:
+                space.rejected[illegal.reason] += 1
+        return space
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __contains__(self, config: Config) -> bool:
+        return self.point(config) in self._members
+
+    @cached_property
+    def _members(self) -> set[Point]:
+        return set(self.points)
+
+    def config(self, point: Point) -> dict[str, Value]:
+        return dict(zip(self.knobs, point, strict=True))
+
+    def point(self, config: Config) -> Point:
+        return tuple(config.get(name, "") for name in self.knobs)
+
+    @cached_property
+    def default(self) -> Config:
+        return self.config(min(self.points, key=self._distance_from(self.centre)))
+
+    def _distance_from(self, config: Config) -> Callable[[Point], float]:
+        """A changed knob costs 1, and a number a little more for each doubling."""
+
+        def cost(value: Value, origin: Value | None) -> float:
+            if value == origin:
+                return 0
+            if type(value) is int and type(origin) is int and min(value, origin) > 0:
+                return 0.5 + max(value, origin) / min(value, origin) / 2
+            return 1
+
+        costs = [{value: cost(value, config.get(name)) for value in values} for name, values in self.knobs.items()]
+        return lambda point: sum(map(getitem, costs, point))
+
+    def nearest(self, config: Config, without: Collection[Point] = ()) -> Config | None:
+        if config in self and self.point(config) not in without:
+            return config
+        free = (point for point in self.points if point not in without)
+        point = min(free, key=self._distance_from(config), default=None)
+        return None if point is None else self.config(point)
+
+    def sample(self, count: int, seed: int) -> list[Config]:
+        return [self.config(point) for point in random.Random(seed).sample(self.points, min(count, len(self)))]
+
+    def neighbours(self, config: Config) -> list[Config]:
+        """For each value of each knob, the config with it that is most like `config`.
+
+        The knobs take turns, each with its closest value first, so any start of the list tries many knobs.
+        """
+        closest: list[dict[Value, Point]] = [{} for _ in self.knobs]
+        for point in sorted(self.points, key=self._distance_from(config)):
+            for found, value in zip(closest, point, strict=True):
+                found.setdefault(value, point)
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*(found.values() for found in closest)))
+        return [self.config(point) for point in dict.fromkeys(turns) if point is not None]
+
+    def spread(self, seed: int) -> Iterator[Config]:
+        """Every config once: the default, its neighbours, then the rest at random with near ones more likely."""
+        first = self.neighbours(self.default)
+        yield from first
+        seen, chance, distance = set(map(self.point, first)), random.Random(seed), self._distance_from(self.default)
+        rest = (point for point in self.points if point not in seen)
+        yield from map(self.config, sorted(rest, key=lambda point: chance.expovariate(1) * 8 ** distance(point)))
+
+
+def complete(family: Family, spec: Spec, given: Mapping[str, object]) -> Config:
+    """The legal config with the given knobs that is most like the default."""
+    narrowing = {name: [value] for name, value in given.items()}
+    knobs = narrow(knobs_of(family), narrowing)
+    default = family.default(spec)
+    config = {name: values[0] if name in given else default[name] for name, values in knobs.items()}
+    try:
+        family.plan(spec, config)
+    except Illegal as illegal:
+        if not (space := Space.of(family, spec, narrowing)):
+            raise UsageError(f"the config is illegal on {family.arch} at hd {spec.hd}: {illegal}") from None
+        return space.default
+    return config

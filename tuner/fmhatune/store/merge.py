@@ -1,0 +1,47 @@
+"""Adds databases to one another. Rows have random ids, so merging twice adds nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Table, func, select
+from sqlalchemy.dialects.sqlite import insert
+
+from fmhatune.errors import UsageError
+from fmhatune.store import schema
+from fmhatune.store.database import Database
+from fmhatune.store.results import Store
+
+
+def _rows(path: Path) -> dict[Table, list[dict[str, Any]]]:
+    if not path.exists():
+        raise UsageError(f"cannot merge {path}: there is no such file")
+    source = Store(path)
+    if not source.results():
+        return {}
+    with source.database.transaction() as connection:
+        tables = schema.metadata.sorted_tables
+        return {table: [dict(row) for row in connection.execute(select(table)).mappings()] for table in tables}
+
+
+def _upsert(table: Table) -> Any:
+    """Only a result changes once it is stored, when a final race times it again. The later state wins."""
+    statement = insert(table)
+    if table is not schema.results:
+        return statement.on_conflict_do_nothing()
+    theirs = statement.excluded
+    return statement.on_conflict_do_update(["id"], set_=dict(theirs), where=theirs.updated_at > table.c.updated_at)
+
+
+def merge(target: Path, sources: Sequence[Path]) -> int:
+    """All of them or none. Returns how many results were new."""
+    database = Database(target)
+    contents = [_rows(source) for source in sources]
+    count = select(func.count()).select_from(schema.results)
+    with database.transaction(write=True) as connection:
+        before = connection.execute(count).scalar_one()
+        for content in contents:
+            for table, rows in content.items():
+                if rows:
+                    connection.execute(_upsert(table), rows)
+        return connection.execute(count).scalar_one() - before

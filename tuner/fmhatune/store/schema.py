@@ -1,0 +1,62 @@
+"""The tables as they are today. `migrations/` makes them, and a test holds the two together."""
+
+from sqlalchemy import JSON, Boolean, CheckConstraint, Column, Float, ForeignKey, Integer, MetaData, Table, Text
+
+metadata = MetaData()
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("started_at", Text, nullable=False),
+    *(Column(name, Integer, nullable=False) for name in ("hd", "seq", "seq_k", "batch", "heads", "kv_heads")),
+    Column("dtype", Text, nullable=False),
+    Column("causal", Boolean, nullable=False),
+    Column("lse", Boolean, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("arch", "source_hash", "dsl_version", "fmhatune_version")),
+    *(Column(name, Text) for name in ("gpu", "driver", "timing", "label", "torch_version", "cudnn_version")),
+    Column("seed", Integer, nullable=False),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("run_id", Text, ForeignKey("runs.id"), nullable=False, index=True),
+    *(Column(name, Text, nullable=False) for name in ("created_at", "updated_at", "config", "status", "evidence")),
+    *(Column(name, Float) for name in ("tflops", "time_us", "score_us", "estimated_tflops", "rel_error")),
+    Column("finalist", Boolean, nullable=False),
+    *(Column(name, Integer, nullable=False) for name in ("smem_bytes", "tmem_columns")),
+    *(Column(name, Integer) for name in ("registers", "spill_bytes")),
+    Column("detail", Text),
+    CheckConstraint("status IN ('ok', 'wrong', 'crashed', 'timeout', 'build_failed')", name="known_status"),
+    CheckConstraint("evidence IN ('measured', 'emulated', 'compiled')", name="known_evidence"),
+    CheckConstraint(
+        "(status = 'ok' AND evidence = 'measured') OR coalesce(tflops, time_us, score_us) IS NULL",
+        name="only_checked_on_a_gpu_has_throughput",
+    ),
+)
+
+peers = Table(
+    "peers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("run_id", Text, ForeignKey("runs.id"), nullable=False, index=True),
+    *(Column(name, Text, nullable=False) for name in ("name", "status")),
+    *(Column(name, Float) for name in ("tflops", "time_us", "rel_error", "speedup", "speedup_low", "speedup_high")),
+    Column("detail", Text),
+    CheckConstraint("status = 'ok' OR coalesce(tflops, time_us) IS NULL", name="only_checked_has_throughput"),
+)
+
+timings = Table(
+    "timings",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("run_id", Text, ForeignKey("runs.id"), nullable=False),
+    Column("race", Text, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("result_id", Text, ForeignKey("results.id"), index=True),
+    Column("peer_id", Text, ForeignKey("peers.id")),
+    *(Column(name, JSON, nullable=False) for name in ("samples_us", "sm_clock_mhz", "power_w", "throttle_reasons")),
+    CheckConstraint("(result_id IS NULL) != (peer_id IS NULL)", name="one_contender"),
+)

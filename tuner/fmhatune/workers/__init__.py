@@ -1,0 +1,1 @@
+"""Processes that do the work which may crash or hang, so that the coordinator never does."""
