@@ -1,11 +1,11 @@
 """The functions of the package's top level."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fmhatune.build.supply import space_for
 from fmhatune.errors import UsageError
-from fmhatune.records import Result
 from fmhatune.search.loop import Budget, Outcome, Search
 from fmhatune.search.workshop import Workshop
 from fmhatune.space import Narrowing
@@ -26,7 +26,6 @@ def searches(
     config: Mapping[str, object] | None,
     label: str | None,
     seed: int,
-    watch: Callable[[Result, int, int], None] = lambda *_: None,
 ) -> Iterator[Search]:
     """One for each problem. Whatever is wrong with any of them is raised before the first."""
     store.database.require_writable()
@@ -35,10 +34,8 @@ def searches(
         if shop.gpu:
             shop.gpu.require_room(problem)
         if (spec := problem.spec) not in spaces:
-            pinned = {} if config is None else shop.supply.complete(shop.arch, spec, config)
-            knobs = {**{name: [value] for name, value in pinned.items()}, **narrowing}
-            spaces[spec] = shop.supply.space(shop.arch, spec, knobs)
-    return (Search(shop, store, shop.study(each, label), spaces[each.spec], seed, watch) for each in problems)
+            spaces[spec] = space_for(shop.supply, shop.arch, spec, narrowing, config)
+    return (Search(shop, store, shop.study(each, label), spaces[each.spec], seed) for each in problems)
 
 
 def tune(

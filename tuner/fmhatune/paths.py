@@ -16,11 +16,34 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fmhatune"
 
 
+def is_sqlite(path: Path) -> bool:
+    magic = b"SQLite format 3\0"
+    try:
+        with path.open("rb") as file:
+            return file.read(len(magic)) == magic
+    except OSError:
+        return False
+
+
+def can_write_beside(path: Path) -> bool:
+    folder = next((parent for parent in path.absolute().parents if parent.exists()), path)
+    return folder.is_dir() and os.access(folder, os.W_OK)
+
+
+def require_writable(path: Path) -> None:
+    """For a file that is about to be replaced. A slip of `--out` must not cost a database."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a plain file'}")
+    if is_sqlite(path):
+        raise UsageError(f"{path} is a database, and will not be overwritten")
+    if not can_write_beside(path):
+        raise UsageError(f"cannot write {path}: its folder cannot be made or written")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` if the block ends well, and vanishes if not."""
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
+    require_writable(path)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

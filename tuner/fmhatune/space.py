@@ -39,6 +39,10 @@ def narrow(knobs: Mapping[str, tuple[Value, ...]], narrowing: Narrowing) -> dict
     return narrowed
 
 
+def pin(config: Mapping[str, object]) -> dict[str, Sequence[object]]:
+    return {name: [value] for name, value in config.items()}
+
+
 def knobs_of(family: Family) -> dict[str, tuple[Value, ...]]:
     return {knob.name: knob.values for knob in family.knobs}
 
@@ -118,18 +122,19 @@ class Space:
         turns = itertools.chain.from_iterable(itertools.zip_longest(*(found.values() for found in closest)))
         return [self.config(point) for point in dict.fromkeys(turns) if point is not None]
 
-    def spread(self, seed: int) -> Iterator[Config]:
-        """Every config once: the default, its neighbours, then the rest at random with near ones more likely."""
-        first = self.neighbours(self.default)
-        yield from first
-        seen, chance, distance = set(map(self.point, first)), random.Random(seed), self._distance_from(self.default)
+    def spread(self, seed: int, favourites: Iterable[Config] = ()) -> Iterator[Config]:
+        """Every config once: the default, the favourites, the default's neighbours, then the rest, near ones sooner."""
+        first = [self.default, *(config for config in favourites if config in self), *self.neighbours(self.default)]
+        seen = dict.fromkeys(map(self.point, first))
+        yield from map(self.config, seen)
+        chance, distance = random.Random(seed), self._distance_from(self.default)
         rest = (point for point in self.points if point not in seen)
         yield from map(self.config, sorted(rest, key=lambda point: chance.expovariate(1) * 8 ** distance(point)))
 
 
 def complete(family: Family, spec: Spec, given: Mapping[str, object]) -> Config:
     """The legal config with the given knobs that is most like the default."""
-    narrowing = {name: [value] for name, value in given.items()}
+    narrowing = pin(given)
     knobs = narrow(knobs_of(family), narrowing)
     default = family.default(spec)
     config = {name: values[0] if name in given else default[name] for name, values in knobs.items()}

@@ -31,7 +31,11 @@ class Consumer:
         plan, config = block.plan, block.plan.config
         element, hd = element_type(plan.spec), plan.spec.hd
         self.block, self.plan, self.config, self.warpgroup = block, plan, config, warpgroup
-        self.q_channel, self.k_channel, self.v_channel = block.q_channel(warpgroup), block.k_channel(), block.v_channel()
+        self.q_channel, self.k_channel, self.v_channel = (
+            block.q_channel(warpgroup),
+            block.k_channel(),
+            block.v_channel(),
+        )
         self.qk = fragments.make_mma(element, config.tile_n, config.q_path, OperandMajorMode.K)
         self.pv = fragments.make_mma(element, hd, config.p_path, OperandMajorMode.MN)
         self.s = fragments.accumulator(self.qk, plan.rows, config.tile_n)

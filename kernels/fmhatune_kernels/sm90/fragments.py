@@ -49,7 +49,9 @@ def _slabs_and_size(fragment: cute.Tensor) -> tuple[int, int]:
 def by_rows(fragment: cute.Tensor) -> cute.Tensor:
     """An accumulator as this thread's (row, column)."""
     slabs, size = _slabs_and_size(fragment)
-    return cute.make_tensor(fragment.iterator, cute.make_layout(((2, slabs), (2, size // 4)), stride=((2, size), (1, 4))))
+    return cute.make_tensor(
+        fragment.iterator, cute.make_layout(((2, slabs), (2, size // 4)), stride=((2, size), (1, 4)))
+    )
 
 
 def as_operand(fragment: cute.Tensor) -> cute.Tensor:

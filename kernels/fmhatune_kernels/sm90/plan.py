@@ -141,5 +141,7 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
             f"needs {plan.needed_registers} of {plan.consumer_registers}",
         )
     if plan.smem_bytes > SMEM_PER_BLOCK:
-        raise Illegal("shared memory: the tiles do not fit a block", f"needs {plan.smem_bytes} of {SMEM_PER_BLOCK} bytes")
+        raise Illegal(
+            "shared memory: the tiles do not fit a block", f"needs {plan.smem_bytes} of {SMEM_PER_BLOCK} bytes"
+        )
     return plan

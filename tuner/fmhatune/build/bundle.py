@@ -23,7 +23,7 @@ from fmhatune.errors import UsageError
 from fmhatune.families import family_of
 from fmhatune.paths import replacing
 from fmhatune.records import Variant, config_key
-from fmhatune.space import Narrowing, Space, knobs_of, narrow
+from fmhatune.space import Narrowing, Space, knobs_of, narrow, pin
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem, Spec
 
@@ -168,7 +168,7 @@ class Bundle:
         return Space(knobs, points, configs[0])
 
     def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
-        return self.space(arch, spec, {name: [value] for name, value in given.items()}).default
+        return self.space(arch, spec, pin(given)).default
 
     def offers(self, variant: Variant) -> bool:
         return config_key(variant.config) in self._artifacts.get((variant.arch, variant.spec), {})

@@ -28,7 +28,9 @@ def entry(kind: str, *identity: object) -> Path:
 
 def is_whole(folder: Path) -> bool:
     try:
-        return all(sha256(folder / name) == digest for name, digest in json.loads((folder / _HASHES).read_text()).items())
+        return all(
+            sha256(folder / name) == digest for name, digest in json.loads((folder / _HASHES).read_text()).items()
+        )
     except (OSError, ValueError, AttributeError):
         return False
 

@@ -1,12 +1,13 @@
 """Where compiled variants come from. The search cannot tell a compiler from a bundle."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
 from fmhatune.build.artifact import Artifact
 from fmhatune.records import Variant
-from fmhatune.space import Narrowing, Space
+from fmhatune.space import Narrowing, Space, pin
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem, Spec
 
@@ -47,3 +48,17 @@ def open_supply(bundle: Path | str | None = None, jobs: int | None = None) -> Su
     from fmhatune.build.compiler import Compiler
 
     return Compiler(jobs)
+
+
+def space_for(supply: Supply, arch: str, spec: Spec, narrowing: Narrowing, given: Mapping[str, object] | None) -> Space:
+    """A `given` config pins every knob that `narrowing` does not name."""
+    pinned = {} if given is None else pin(supply.complete(arch, spec, given))
+    return supply.space(arch, spec, {**pinned, **narrowing})
+
+
+def fetch_all(supply: Supply, variants: Sequence[Variant]) -> Iterator[Artifact]:
+    threads = ThreadPoolExecutor(supply.jobs)
+    try:
+        yield from threads.map(supply.fetch, variants)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fmhatune.errors import UsageError
 from fmhatune.machine import Card
-from fmhatune.measure.contender import Contender, Pace
+from fmhatune.measure.contender import FINAL, Contender, Pace
 from fmhatune.records import Timing, Verdict
 from fmhatune.workers.nursery import Nursery, Worker, WorkerLost
 from fmhatune_kernels.problem import Problem
@@ -69,6 +69,10 @@ class Gpu:
 
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
         return list(self._call(problem, ".race", contenders, pace, launches=len(contenders) * (pace.rounds + 4)))
+
+    def matrix_tflops(self, problem: Problem, timing: str) -> float:
+        """The rate of a large matrix product: what the card can do with no softmax in the way."""
+        return float(self._call(problem, ".matrix_tflops", FINAL[timing]))
 
     def close(self) -> None:
         if self._worker:

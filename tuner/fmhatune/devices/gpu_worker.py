@@ -1,15 +1,16 @@
 """The GPU's side of a device. It runs in a worker, which is replaced when a kernel faults or hangs."""
 
+import statistics
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import torch
 
-from fmhatune.check.cases import Case, hard_cases
+from fmhatune.check.cases import DTYPES, Case, hard_cases
 from fmhatune.check.gate import Gate
 from fmhatune.errors import UsageError
 from fmhatune.measure.contender import OURS, Contender, Pace
-from fmhatune.measure.race import Track, race
+from fmhatune.measure.race import Track, race, record
 from fmhatune.measure.telemetry import Telemetry
 from fmhatune.peers.kernels import Fa4Peer, TorchPeer
 from fmhatune.records import Timing, Verdict
@@ -18,6 +19,7 @@ from fmhatune.runtime.library import GpuKernel
 from fmhatune_kernels.problem import Problem
 
 _KEPT_GRAPHS = 32
+_MATRIX, _PRODUCTS = 8192, 3
 
 
 class Station:
@@ -62,6 +64,11 @@ class Station:
             torch.cuda.synchronize()  # A fault, unlike a refusal, is raised again here.
             return str(error).strip().partition("\n")[0]
         return None
+
+    def matrix_tflops(self, pace: Pace) -> float:
+        a, b, c = torch.randn(3, _MATRIX, _MATRIX, device="cuda", dtype=DTYPES[self._problem.dtype])
+        graph = record(lambda: torch.mm(a, b.T, out=c), lambda: [torch.mm(a, b.T, out=c) for _ in range(_PRODUCTS)])
+        return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(race([graph], pace, lambda: None)[0]) / 1e6
 
     def race(self, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
         telemetry, calls = Telemetry(self._uuid), len(self._track.calls)

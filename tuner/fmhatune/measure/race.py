@@ -29,26 +29,33 @@ class Track:
 
     def __init__(self, problem: Problem, first: Call) -> None:
         sets, calls = rotation(problem, torch.cuda.get_device_properties(first.q.device).L2_cache_size)
-        more = [tensor.new_empty((sets - 1, *tensor.shape)).normal_() for tensor in first[:5]]
-        tensors = [first, *(Call(*(t[i] for t in more), *first[5:]) for i in range(sets - 1))]  # type: ignore[call-arg]
+        q, k, v, o, lse = (tensor.new_empty((sets - 1, *tensor.shape)).normal_() for tensor in first[:5])
+        tensors = [first, *(first._replace(q=q[i], k=k[i], v=v[i], o=o[i], lse=lse[i]) for i in range(sets - 1))]
         self.sets, self.calls = sets, tensors * (calls // sets)
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def record(self, kernel: Kernel) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            kernel(self.calls[0])
-            self._stream.synchronize()
-            graph.capture_begin()
+        def turn() -> None:
             outputs: list[torch.Tensor | None] = [None] * self.sets  # A peer's own outputs rotate too.
             for number, call in enumerate(self.calls):
                 outputs[number % self.sets] = None
                 outputs[number % self.sets] = kernel(call)
-            graph.capture_end()
-        graph.replay()
-        torch.cuda.synchronize()
-        return graph
+
+        return record(lambda: kernel(self.calls[0]), turn)
+
+
+def record(warm_up: Callable[[], object], turn: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """`torch.cuda.graph` would collect garbage and empty the allocator each time, which takes longer than a trial."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        warm_up()
+        stream.synchronize()
+        graph.capture_begin()
+        turn()
+        graph.capture_end()
+    graph.replay()
+    torch.cuda.synchronize()
+    return graph
 
 
 Turn = tuple[int, torch.cuda.Event, torch.cuda.Event]
@@ -87,5 +94,5 @@ def race(graphs: Sequence[torch.cuda.CUDAGraph], pace: Pace, watch: Callable[[],
     samples: list[list[float]] = [[] for _ in graphs]
     for turns in rounds[heating:]:
         for index, start, end in turns:
-            samples[index].append(start.elapsed_time(end) * 1000)  # type: ignore[no-untyped-call]
+            samples[index].append(start.elapsed_time(end) * 1000)
     return samples

@@ -44,5 +44,7 @@ def _with_regular_strides(tensor: torch.Tensor) -> torch.Tensor:
     """torch allows a dimension of size 1 any stride. TMA wants a multiple of 16 bytes even there."""
     if 1 not in tensor.shape:
         return tensor
-    strides = [tensor.shape[-1] if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    strides = [
+        tensor.shape[-1] if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
     return tensor.as_strided(tensor.shape, strides)

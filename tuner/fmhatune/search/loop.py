@@ -15,12 +15,16 @@ from fmhatune.search.final import run_final
 from fmhatune.search.proposer import Proposer
 from fmhatune.search.workshop import Prepared, Workshop
 from fmhatune.space import Space
+from fmhatune.store.choose import winners
 from fmhatune.store.results import Race, Run, Store
 from fmhatune.workers.nursery import WorkerLost
 
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
 _MOST_OPENERS = 24
+
+# Hears of each result, with how many there are and how many there will be.
+Watch = Callable[[Result, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -54,19 +58,8 @@ class Outcome:
 
 
 class Search:
-    """`watch` hears of each result, with how many there are and how many there will be."""
-
-    def __init__(
-        self,
-        shop: Workshop,
-        store: Store,
-        study: Study,
-        space: Space,
-        seed: int = 0,
-        watch: Callable[[Result, int, int], None] = lambda *_: None,
-    ) -> None:
-        self._shop, self._store, self._study, self._space, self._seed = shop, store, study, space, seed
-        self._watch = watch
+    def __init__(self, shop: Workshop, store: Store, study: Study, space: Space, seed: int = 0) -> None:
+        self._shop, self._store, self.study, self._space, self._seed = shop, store, study, space, seed
         self._run = Run.start(study, seed, shop.gpu.versions(study.problem) if shop.gpu else None)
         self._stored = store.history(study)
         # After a merge a variant may be there twice. It counts once, as its better result.
@@ -75,49 +68,52 @@ class Search:
             if result.config in space:
                 self._results[config_key(result.config)] = result
 
-    def run(self, budget: Budget) -> Outcome:
+    def run(self, budget: Budget, watch: Watch = lambda *_: None) -> Outcome:
         before = len(self._results)
-        self._try_variants(budget)
+        self._try_variants(budget, watch)
         peers = self._hold_final() if self._shop.gpu else []
-        return Outcome(self._study, list(self._results.values()), len(self._results) - before, peers)
+        return Outcome(self.study, list(self._results.values()), len(self._results) - before, peers)
 
-    def _try_variants(self, budget: Budget) -> None:
+    def _try_variants(self, budget: Budget, watch: Watch) -> None:
         usual = len(self._space) if budget.seconds else GPU_TRIALS if self._shop.gpu else EMULATED_TRIALS
         goal = min(budget.trials or usual, len(self._space))
         deadline = time.monotonic() + (budget.seconds or math.inf)
         openers = min(max(goal // 2, 2), _MOST_OPENERS)
-        opening = self._space.spread(self._seed)
+        elsewhere = winners(self._store.results({"arch": [self.study.arch]}), [self.study.problem])
+        opening = self._space.spread(self._seed, favourites=[result.config for result in elsewhere])
         proposer = Proposer(self._space, list(self._results.values()), opening, openers, self._seed)
         ahead: deque[Future[Prepared]] = deque()
         while len(self._results) < goal and (time.monotonic() < deadline or not self._results):
             while len(ahead) <= self._shop.supply.jobs and proposer.taken < goal and (config := proposer.propose()):
-                ahead.append(self._shop.prepare(self._study.problem, config))
+                ahead.append(self._shop.prepare(self.study.problem, config))
             # In the order proposed, so that a seed decides the search and the builds' speeds do not.
             result, race = self._judge(ahead.popleft().result())
             self._store.add(self._run, result, race)
             self._results[config_key(result.config)] = result
             proposer.learn(result)
-            self._watch(result, len(self._results), goal)
+            watch(result, len(self._results), goal)
         for build in ahead:
             build.cancel()
 
     def _ranked(self) -> list[Result]:
         """Those that were timed and can be run again, by their drift-free score. Narrowing hides none of them."""
         known = {result.id: result for result in (*self._stored, *self._results.values())}.values()
-        timed = (r for r in known if r.score_us and self._shop.supply.offers(self._shop.variant(r.study.problem, r.config)))
+        timed = (
+            r for r in known if r.score_us and self._shop.supply.offers(self._shop.variant(r.study.problem, r.config))
+        )
         return sorted(timed, key=lambda result: result.score_us or math.inf)
 
     def _contender(self, result: Result) -> Contender:
-        return Prepared(self._shop.supply.fetch(self._shop.variant(self._study.problem, result.config))).contender
+        return Prepared(self._shop.supply.fetch(self._shop.variant(self.study.problem, result.config))).contender
 
     def _judge(self, prepared: Prepared) -> tuple[Result, Race]:
-        result = self._shop.check(self._study, prepared)
+        result = self._shop.check(self.study, prepared)
         if result.status != "ok" or not self._shop.gpu:
             return result, ()
         leader = next(iter(self._ranked()), None)
         rival = self._contender(leader) if leader else prepared.contender  # The first races a copy of itself.
         try:
-            own, other = self._shop.gpu.race(self._study.problem, [prepared.contender, rival], TRIAL[self._shop.timing])
+            own, other = self._shop.gpu.race(self.study.problem, [prepared.contender, rival], TRIAL[self._shop.timing])
         except WorkerLost as lost:
             return replace(result, status=lost.status, detail=f"while being timed: {lost}"), ()
         score = leader.score_us * time_ratio(own, other).median if leader and leader.score_us else own.time_us

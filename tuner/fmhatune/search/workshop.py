@@ -1,6 +1,7 @@
 """What a command works with: a supply of compiled variants, and the device that checks them."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -63,8 +64,9 @@ class Workshop:
         self._threads.shutdown()
 
     def study(self, problem: Problem, label: str | None = None) -> Study:
-        where = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None, None, None)
-        return Study(problem, self.arch, *where, label, self.supply.source_hash(self.arch), self.supply.dsl_version)
+        name, driver, timing = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None,) * 3
+        source_hash = self.supply.source_hash(self.arch)
+        return Study(problem, self.arch, name, driver, timing, label, source_hash, self.supply.dsl_version)
 
     def variant(self, problem: Problem, config: Config) -> Variant:
         return Variant(self.arch, problem.spec, config)
@@ -77,6 +79,12 @@ class Workshop:
         if artifact.error:
             return Prepared(artifact, Verdict("build_failed", None, artifact.error))
         return Prepared(artifact, self.emulator.check(artifact) if self.emulator else None)
+
+    def dump(self, problem: Problem, prepared: Prepared, into: Path) -> None:
+        """Writes the problem's launch folder, unless the variant did not build."""
+        if not prepared.artifact.error:
+            with nullcontext(self.emulator) if self.emulator else closing(Emulator()) as emulator:
+                emulator.dump(prepared.artifact, problem, into)
 
     def check(self, study: Study, prepared: Prepared) -> Result:
         """The gate's result, with no time."""

@@ -1,6 +1,6 @@
 """Which stored result is the best. Times from different cards, modes or kernel sources are never ranked together."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple
 
 from fmhatune import machine
@@ -24,6 +24,15 @@ def in_order(results: Iterable[Result]) -> list[Result]:
     results = list(results)
     age = {study: number for number, study in enumerate(dict.fromkeys(result.study for result in results))}
     return sorted(results, key=lambda r: (astuple(r.study.problem), r.study.arch, -age[r.study], r.rank))
+
+
+def winners(results: Iterable[Result], problems: Collection[Problem]) -> list[Result]:
+    """What won the problems on any card, in any mode and with any source: configs worth trying. Likeliest first."""
+    here = {card.name for card in machine.cards()}
+    best: dict[Study, Result] = {}
+    for result in in_order(r for r in results if r.time_us is not None and r.study.problem in problems):
+        best.setdefault(result.study, result)
+    return sorted(best.values(), key=lambda r: (r.study.gpu not in here, r.study.timing == "rested"))
 
 
 def best_of_each(results: Sequence[Result]) -> list[Result]:

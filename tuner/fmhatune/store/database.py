@@ -12,19 +12,11 @@ from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from fmhatune.errors import UsageError
+from fmhatune.paths import can_write_beside, is_sqlite
 
 APPLICATION_ID = 0x464D4841  # "FMHA"
 REVISIONS = ("0001",)
-_MAGIC = b"SQLite format 3\0"
 _BUSY_SECONDS = 60
-
-
-def is_sqlite(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(_MAGIC)) == _MAGIC
-    except OSError:
-        return False
 
 
 class Database:
@@ -49,8 +41,7 @@ class Database:
         return self._revision is not None
 
     def _writable(self) -> bool:
-        folder = next(parent for parent in self.path.absolute().parents if parent.exists())
-        return folder.is_dir() and all(os.access(at, os.W_OK) for at in (folder, self.path) if at.exists())
+        return can_write_beside(self.path) and (not self.path.exists() or os.access(self.path, os.W_OK))
 
     def require_writable(self) -> None:
         if not self._writable():

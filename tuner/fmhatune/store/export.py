@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fmhatune.errors import UsageError
 from fmhatune.paths import replacing
 from fmhatune.records import Result
-from fmhatune.store.database import is_sqlite
 
 FORMAT, VERSION = "fmhatune-configs", 1
 _ESTIMATES = "Checked in the emulator and ranked by an estimate. Nothing here was timed on a GPU."
@@ -33,16 +31,12 @@ def default_path(best: Sequence[Result], whole: bool) -> Path:
     study = best[0].study
     name = study.gpu.removeprefix("NVIDIA ") if study.gpu else f"{study.arch} estimated"
     if not whole:
-        name += f" {study.problem}".replace("=", "").replace("_", "") + (f" and {len(best) - 1} more" if best[1:] else "")
+        name += f" {study.problem}".replace("=", "").replace("_", "") + (
+            f" and {len(best) - 1} more" if best[1:] else ""
+        )
     return Path("configs", re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-") + ".json")
 
 
-def refuse_database(path: Path) -> None:
-    if is_sqlite(path):
-        raise UsageError(f"{path} is a database, and will not be overwritten: choose another --out")
-
-
 def write(path: Path, best: Sequence[Result]) -> None:
-    refuse_database(path)
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(document(best), indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The coordinator's handle on workers. A fork after `import torch` has a CUDA context in 0.3 s; a new Python takes 8."""
+"""Starts and ends workers. A fork after `import torch` has a CUDA context in 0.3 s; a new Python takes 8 s."""
 
 import contextlib
 import os

@@ -1,0 +1,97 @@
+"""`tune bench`: our kernel beside the peers."""
+
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fmhatune.cli import options, output
+from fmhatune.cli.options import Shape, with_shape
+from fmhatune.errors import UsageError
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Problem
+
+if TYPE_CHECKING:
+    from fmhatune.search.bench import Cell
+    from fmhatune.search.workshop import Workshop
+
+
+@with_shape
+def bench(
+    shape: Shape,
+    timing: options.Timing = "sustained",
+    settings: options.Set = None,
+    config: options.Pin = None,
+    bundle: options.BundleFile = None,
+    db: options.Db = options.DEFAULT_DB,
+    as_json: options.Json = False,
+) -> None:
+    """Time the best stored variant, or a pinned one, beside the peers. Stores nothing."""
+    problems, given = shape.problems(), options.one_variant(settings, config)
+
+    from fmhatune.search import bench as benching
+    from fmhatune.search.workshop import Workshop
+
+    with Workshop.open(shape.arch, bundle, timing) as shop:
+        if not shop.gpu:
+            raise UsageError(f"timing needs an {shop.arch} GPU, and there is none: see `tune doctor`")
+        for problem in problems:
+            shop.gpu.require_room(problem)
+        configs, cells = _choose(shop, problems, given, db), []
+        with output.progress() as step:
+            for problem, chosen in zip(problems, configs, strict=True):
+                cells.append(benching.bench(shop, problem, chosen))
+                step(f"{problem}: {output.speed(cells[-1].result)}", len(cells), len(problems))
+        matrix_tflops = shop.gpu.matrix_tflops(problems[-1], timing)
+    if as_json:
+        output.emit(output.one_or_all([cell.to_json(matrix_tflops) for cell in cells]))
+    else:
+        _show(cells, matrix_tflops)
+    for cell in cells:
+        if cell.result.status != "ok":
+            output.against(f"{cell.result.status} on {cell.result.study.problem}: {cell.result.detail}")
+
+
+def _choose(shop: "Workshop", problems: list[Problem], given: dict[str, Any], db: Path) -> list[Config]:
+    """A stored config is only a choice here, so one from another card or source will do: it is checked again."""
+    from fmhatune.store.choose import winners
+    from fmhatune.store.results import Store
+
+    stored, configs = [] if given else Store(db).results({"arch": [shop.arch]}), []
+    for problem in problems:
+        usable = (r.config for r in winners(stored, [problem]) if shop.supply.offers(shop.variant(problem, r.config)))
+        if (config := next(usable, None)) is None and not given:
+            output.remark(f"no stored result that can be run for {problem}: timing the default config")
+        configs.append(config or shop.supply.complete(shop.arch, problem.spec, given))
+    return configs
+
+
+def _row(cell: "Cell", names: list[str], matrix_tflops: float) -> list[object]:
+    ours, rival, peers = cell.result, cell.better_peer, {peer.name: peer for peer in cell.peers}
+    return [
+        ours.study.problem,
+        output.number(ours.tflops) or ours.status,
+        *(output.number(peers[name].tflops) or peers[name].status if name in peers else None for name in names),
+        rival and output.number(rival.speedup, ".3f"),
+        rival and rival.interval and "{:.3f} to {:.3f}".format(*rival.interval),
+        output.number(ours.tflops and ours.tflops / matrix_tflops, ".0%"),
+    ]
+
+
+def _show(cells: list["Cell"], matrix_tflops: float) -> None:
+    names = list(dict.fromkeys(peer.name for cell in cells for peer in cell.peers))
+    output.say(f"TFLOP/s on {output.where(cells[0].result.study)}. A large matrix product runs at {matrix_tflops:.0f}.")
+    headings = [
+        "problem",
+        ">ours",
+        *(f">{name}" for name in names),
+        ">over better peer",
+        ">95% interval",
+        ">of matrix rate",
+    ]
+    output.table(headings, [_row(cell, names, matrix_tflops) for cell in cells])
+    ratios = [rival.speedup for cell in cells if (rival := cell.better_peer) and rival.speedup]
+    if len(cells) == 1:
+        output.say(f"config: {output.knobs(cells[0].result.config)}")
+    elif ratios:
+        mean = statistics.geometric_mean(ratios)
+        output.say(f"over the better peer in {len(ratios)} cells: geometric mean {mean:.3f}, worst {min(ratios):.3f}")

@@ -1,0 +1,101 @@
+"""`tune fmha`: the search."""
+
+import shlex
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from fmhatune.cli import options, output, parsing
+from fmhatune.cli.options import Shape, with_shape
+from fmhatune.records import PeerResult, Result, Study
+
+if TYPE_CHECKING:
+    from fmhatune.search.loop import Outcome
+
+_SHOWN = 8
+
+
+@with_shape
+def fmha(
+    shape: Shape,
+    trials: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Distinct variants, stored ones included. Default: 64, or 16 with no GPU."),
+    ] = None,
+    time: Annotated[str | None, Option(metavar="10m", help="Start no trial after this long on a problem.")] = None,
+    seed: options.Seed = 0,
+    timing: options.Timing = "sustained",
+    settings: options.Set = None,
+    config: options.Pin = None,
+    bundle: options.BundleFile = None,
+    label: Annotated[str | None, Option(metavar="TEXT", help="Keep these results apart under a name.")] = None,
+    db: options.Db = options.DEFAULT_DB,
+    jobs: options.Jobs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search: build variants, check each, time it, and store the results."""
+    problems, label, (narrowing, pinned) = shape.problems(), parsing.label(label), options.knob_flags(settings, config)
+    seconds = None if time is None else parsing.seconds(time)
+
+    from fmhatune.api import searches
+    from fmhatune.search.loop import Budget
+    from fmhatune.search.workshop import Workshop
+    from fmhatune.store.results import Store
+
+    store, outcomes = Store(db), []
+    with Workshop.open(shape.arch, bundle, timing, jobs) as shop:
+        for search in searches(shop, store, problems, narrowing, pinned, label, seed):
+            output.remark(f"{search.study.problem} on {output.where(search.study)}")
+            with output.progress() as step:
+                outcomes.append(search.run(Budget(trials, seconds), lambda r, *count: step(_line(r), *count)))
+            if not as_json:
+                _show(outcomes[-1])
+    if as_json:
+        output.emit(output.one_or_all([outcome.to_json() for outcome in outcomes]))
+    if outcomes[0].study.gpu is None:
+        _say_how_to_measure(outcomes[0].study)
+    for outcome in outcomes:
+        if outcome.best is None:
+            output.against(f"no variant passed for {outcome.study.problem}: {outcome.trials[0].detail}")
+
+
+def _line(result: Result) -> str:
+    return f"{output.speed(result)}  {output.knobs(result.config)}{f'  {result.detail}' if result.detail else ''}"
+
+
+def _show(outcome: "Outcome") -> None:
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in outcome.trials).items())
+    output.say(f"{outcome.study.problem} on {output.where(outcome.study)}")
+    output.say(f"{len(outcome.trials)} variants, {outcome.new} of them new: {counts}")
+    if (best := outcome.best) is None:
+        return
+    output.say(f"best: {output.speed(best)} with {output.knobs(best.config)}")
+    top = sorted((trial for trial in outcome.trials if trial.status == "ok"), key=lambda trial: trial.rank)[:_SHOWN]
+    unlike = [output.knobs(trial.config, unlike=best.config) or "(the best)" for trial in top]
+    number = output.number
+    if outcome.study.gpu is None:
+        rows = [(number(t.estimated_tflops, ".0f"), number(t.rel_error, ".4f"), t.resources.spill_bytes) for t in top]
+        headings = [">estimated TFLOP/s", ">error", ">spill bytes", "unlike the best in"]
+        output.table(headings, [(*row, knobs) for row, knobs in zip(rows, unlike, strict=True)])
+        return
+    ours = [
+        _row("ours", trial, knobs) for trial, knobs in zip(top, unlike, strict=True) if trial.finalist or trial is best
+    ]
+    peers = [_row(peer.name, peer, output.versus(peer)) for peer in outcome.peers]
+    output.table(["kernel", ">TFLOP/s", ">time (us)", ">error", ""], ours + peers)
+
+
+def _row(name: str, who: Result | PeerResult, note: str) -> list[str | None]:
+    return [name, output.number(who.tflops), output.number(who.time_us), output.number(who.rel_error, ".4f"), note]
+
+
+def _say_how_to_measure(study: Study) -> None:
+    words = ["--arch", study.arch]
+    for name, value in study.problem.to_json().items():
+        flag = f"--{name.replace('_', '-')}"
+        words += [flag] * value if isinstance(value, bool) else [flag, str(value)]
+    output.remark(f"Nothing was timed: this machine has no {study.arch} GPU. The kernels were compiled and emulated,")
+    output.remark("and any speeds above are estimates. To measure them:")
+    output.remark(f"  here:             tune build {shlex.join(words)} --out kernels.bundle")
+    output.remark(f"  on the GPU host:  tune fmha {shlex.join(words)} --bundle kernels.bundle")

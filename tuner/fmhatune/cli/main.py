@@ -1,0 +1,59 @@
+"""The program: its commands, and how it ends."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import fmhatune
+from fmhatune.cli import bench, fmha, machine, output, stored, variants
+from fmhatune.errors import UsageError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app.command()(fmha.fmha)
+for command in (variants.space, variants.build, variants.check, bench.bench):
+    app.command()(command)
+for command in (stored.best, stored.query, stored.export, stored.merge, machine.emulate, machine.doctor):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"fmhatune {fmhatune.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find the fastest correct fused attention kernel. Start with `tune fmha --hd 64 --seq 4096`."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return int(app(list(arguments) or ["--help"], prog_name="tune", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (UsageError, OSError) as error:
+        cause = str(error)
+    except typer.TyperException as error:
+        cause = error.format_message()
+    output.remark(f"error: {cause}")
+    return 2
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = run(sys.argv[1:])
+    if status == _INTERRUPTED:
+        output.remark("interrupted: finished trials are stored, and the same command resumes")
+    sys.exit(status)

@@ -1,0 +1,114 @@
+"""How commands speak. Results go to standard output; progress and remarks go to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from typer import Exit
+
+from fmhatune.records import PeerResult, Result, Study
+from fmhatune.space import spell
+
+_PIPED_WIDTH = 240
+
+
+def plain(text: object) -> str:
+    """On one line, and with no control character for a terminal to obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def _console(stderr: bool = False) -> Console:
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPED_WIDTH
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def say(text: str = "") -> None:
+    print(plain(text), flush=True)
+
+
+def remark(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def against(text: str) -> NoReturn:
+    remark(text)
+    raise Exit(1)
+
+
+def emit(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with `>` aligns its column to the right."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        right = heading.startswith(">")
+        grid.add_column(heading.lstrip(">"), justify="right" if right else "left", no_wrap=right, overflow="fold")
+    for row in rows:
+        grid.add_row(*("" if cell is None else plain(cell) for cell in row))
+    _console().print(grid)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function of a line, the steps done and their total. A terminal gets a bar, and a log each line."""
+    if not sys.stderr.isatty():
+        yield lambda line, done, total: remark(f"[{done}/{total}] {line}")
+        return
+    columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=_console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda line, done, total: bar.update(task, description=plain(line), completed=done, total=total)
+
+
+def number(value: float | None, form: str = ".1f") -> str | None:
+    return None if value is None else format(value, form)
+
+
+def knobs(config: Mapping[str, object], unlike: Mapping[str, object] | None = None) -> str:
+    return " ".join(
+        f"{name}={spell(value)}" for name, value in config.items() if not unlike or unlike.get(name) != value
+    )
+
+
+def where(study: Study) -> str:
+    return f"{study.gpu} ({study.arch}), {study.timing} timing" if study.gpu else f"{study.arch}, in the emulator"
+
+
+def speed(result: Result) -> str:
+    """An estimate never stands without saying what it is."""
+    if result.tflops is not None:
+        return f"{result.tflops:.1f} TFLOP/s"
+    if result.status == "ok" and result.estimated_tflops is not None:
+        return f"an estimated {result.estimated_tflops:.0f} TFLOP/s (not measured)"
+    return "passed" if result.status == "ok" else result.status
+
+
+def describe(result: Result) -> None:
+    resources = result.resources
+    say(f"problem    {result.study.problem}")
+    say(f"where      {where(result.study)}")
+    say(f"config     {knobs(result.config)}")
+    say(f"status     {result.status} ({result.evidence}){f': {result.detail}' if result.detail else ''}")
+    if result.tflops or result.estimated_tflops:
+        say(f"speed      {speed(result)}{f', {result.time_us:.1f} us' if result.time_us else ''}")
+    if result.rel_error is not None:
+        say(f"error      {result.rel_error:.2g} (relative L2)")
+    say(f"resources  {knobs({name: value for name, value in vars(resources).items() if value is not None})}")
+
+
+def versus(peer: PeerResult) -> str:
+    if peer.speedup is None or peer.interval is None:
+        return f"{peer.status}: {peer.detail}" if peer.detail else peer.status
+    return f"ours is {peer.speedup:.3f}x ({peer.interval[0]:.3f} to {peer.interval[1]:.3f})"

@@ -1,0 +1,79 @@
+"""Reads what users type: sizes, durations, knob settings and configs."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fmhatune.errors import UsageError
+
+_SIZE = re.compile(r"([0-9]{1,18})([kK]?)")
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([hms]?)")
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
+
+
+def sizes(flag: str, text: str) -> list[int]:
+    """`4096`, `4k` or `1k,4k`."""
+    found = [_SIZE.fullmatch(word.strip()) for word in text.split(",")]
+    numbers = [int(match[1]) * (1024 if match[2] else 1) for match in found if match]
+    if len(numbers) != len(found) or not all(0 < number < 2**62 for number in numbers):
+        raise UsageError(f"{flag} takes sizes of 1 or more, such as 4096, 4k or 1k,4k, not {text!r}")
+    return list(dict.fromkeys(numbers))
+
+
+def seconds(text: str) -> float:
+    """`90`, `90s`, `10m` or `1h30m`."""
+    words = text.strip().lower()
+    total = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION.findall(words))
+    if _DURATION.sub("", words).strip() or total <= 0:
+        raise UsageError(f"--time takes a duration such as 90s, 10m or 1h30m, not {text!r}")
+    return total
+
+
+def narrowing(settings: Sequence[str] | None) -> dict[str, list[str]]:
+    """From `KNOB=V[,V]`. A knob that is set twice takes the values of both."""
+    values: dict[str, list[str]] = {}
+    for setting in settings or ():
+        name, equals, text = setting.partition("=")
+        if not equals:
+            raise UsageError(f"--set takes KNOB=VALUE[,VALUE], not {setting!r}")
+        values.setdefault(name.strip(), []).extend(text.split(","))
+    return values
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) != len(pairs):
+        raise ValueError("a key is given twice")
+    return found
+
+
+def config(text: str | None) -> dict[str, Any] | None:
+    """A JSON object of knobs, or a file with one. A result, or an export of one result, names its config."""
+    if text is None:
+        return None
+    inline = text.lstrip().startswith(("{", "["))
+    name = "--config" if inline else f"--config {text}"
+    try:
+        value = json.loads(text if inline else Path(text).read_bytes(), object_pairs_hook=_unique)
+    except OSError as error:
+        raise UsageError(f"{name} is neither a JSON object nor a file that can be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid JSON: {error}") from None
+    if isinstance(value, dict) and isinstance(results := value.get("results"), list):
+        if len(results) != 1:
+            raise UsageError(f"{name} holds {len(results)} configs, and one is needed: export a single problem")
+        value = results[0]
+    if isinstance(value, dict):
+        value = value.get("config", value)
+    if not isinstance(value, dict):
+        raise UsageError(f'{name} must be a JSON object of knobs, such as {{"tile_n": 128}}')
+    return value
+
+
+def label(text: str | None) -> str | None:
+    """Bytes that are not UTF-8 reach Python as surrogates, which no database takes."""
+    try:
+        return text.encode().decode() if text else None
+    except UnicodeError:
+        raise UsageError("--label is not valid UTF-8") from None

@@ -1,0 +1,159 @@
+"""`tune best`, `query`, `export` and `merge`: the database, with no need of a GPU."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from typer import Argument, Option
+
+from fmhatune import machine
+from fmhatune.cli import options, output, parsing
+from fmhatune.cli.options import Shape, with_shape
+from fmhatune.errors import UsageError
+from fmhatune.records import TIMINGS, Result, Status
+
+
+def _stored(
+    db: Path, arch: str | None, timing: str | None, label: str | None, gpu: str | None, **more: Any
+) -> list[Result]:
+    from fmhatune.store.results import Store
+
+    if timing not in (None, *TIMINGS):
+        raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
+    wanted = {"arch": arch, "timing": timing, "label": parsing.label(label)}
+    results = Store(db).results({name: [value] for name, value in wanted.items() if value} | more)
+    return [result for result in results if (gpu or "").lower() in (result.study.gpu or "").lower()]
+
+
+def _best(shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None) -> list[Result]:
+    """For each problem named, or for all that are stored if none is."""
+    from fmhatune.store.choose import best_of_each, staleness
+
+    problems, arch = shape.problems() if shape.given else [], shape.only_arch or machine.gpu_arch()
+    results = _stored(db, arch, timing, label, gpu)
+    best = best_of_each([result for result in results if not problems or result.study.problem in problems])
+    missing = [problem for problem in problems if all(result.study.problem != problem for result in best)]
+    if missing or not best:
+        what = f"no {f'{arch} ' if arch else ''}result that passed{f' for {missing[0]}' if missing else ''}"
+        output.against(f"{db} {f'has {what}' if db.exists() else 'does not exist'}: run `tune fmha` first")
+    for reason in dict.fromkeys(filter(None, (staleness(result.study) for result in best))):
+        output.remark(f"warning: stale result, so tune again ({reason})")
+    return best
+
+
+@with_shape
+def best(
+    shape: Shape,
+    timing: options.OnlyTiming = None,
+    label: options.OnlyLabel = None,
+    gpu: options.OnlyGpu = None,
+    db: options.Db = options.DEFAULT_DB,
+    as_json: options.Json = False,
+) -> None:
+    """Show the best stored result for a problem."""
+    shape.problems()
+    found = _best(shape, db, timing, label, gpu)
+    if as_json:
+        output.emit(output.one_or_all([result.to_json() for result in found]))
+        return
+    for result in found:
+        output.describe(result)
+
+
+@with_shape
+def query(
+    shape: Shape,
+    settings: options.Set = None,
+    status: Annotated[str | None, Option(metavar="ok|wrong|...", help="Only results with this status.")] = None,
+    timing: options.OnlyTiming = None,
+    label: options.OnlyLabel = None,
+    gpu: options.OnlyGpu = None,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="At most this many.")] = None,
+    db: options.Db = options.DEFAULT_DB,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV, with a column for each knob.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List stored results, failures included. Each problem flag that is given is a filter."""
+    from fmhatune.space import spell
+    from fmhatune.store.choose import in_order
+    from fmhatune.store.table import write_csv
+
+    if as_csv and as_json:
+        raise UsageError("--csv and --json cannot both be given")
+    if status not in (None, *get_args(Status)):
+        raise UsageError(f"status {status!r} is not known: use {', '.join(get_args(Status))}")
+    suite, narrowing = shape.problems() if shape.suite else None, parsing.narrowing(settings)
+    found = _stored(db, shape.only_arch, timing, label, gpu, **shape.filters())
+    if found and (unknown := narrowing.keys() - {name for result in found for name in result.config}):
+        raise UsageError(f"unknown knob {min(unknown)!r}: the knobs are {', '.join(found[0].config)}")
+    results = in_order(
+        result
+        for result in found
+        if status in (None, result.status)
+        and (suite is None or result.study.problem in suite)
+        and all(spell(result.config.get(name)) in values for name, values in narrowing.items())
+    )[:limit]
+    if not db.exists():
+        output.remark(f"{db} does not exist")
+    if as_json:
+        output.emit([result.to_json() for result in results])
+    elif as_csv:
+        write_csv(results, sys.stdout)
+    else:
+        _show(results)
+
+
+def _show(results: list[Result]) -> None:
+    if not results:
+        output.say("no results")
+    for study in dict.fromkeys(result.study for result in results):
+        output.say(f"{study.problem} on {output.where(study)}{f', label {study.label}' if study.label else ''}")
+        rows = [
+            (
+                result.status,
+                output.number(result.tflops if study.gpu else result.estimated_tflops),
+                "final" if result.finalist else result.evidence,
+                output.number(result.rel_error, ".4f"),
+                output.knobs(result.config),
+            )
+            for result in results
+            if result.study == study
+        ]
+        output.table(["status", ">TFLOP/s" if study.gpu else ">estimated TFLOP/s", "from", ">error", "config"], rows)
+
+
+@with_shape
+def export(
+    shape: Shape,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Default: configs/, named after the card.")] = None,
+    timing: options.OnlyTiming = None,
+    label: options.OnlyLabel = None,
+    gpu: options.OnlyGpu = None,
+    db: options.Db = options.DEFAULT_DB,
+    as_json: options.Json = False,
+) -> None:
+    """Write the best config of a problem, or of every stored problem, as JSON."""
+    from fmhatune.store.export import default_path, document, write
+
+    found = _best(shape, db, timing, label, gpu)
+    write(out := out or default_path(found, whole=not shape.given), found)
+    estimated = "" if found[0].study.gpu else ": ranked by estimates, not measured"
+    summary = f"wrote {out}: the best of {len(found)} problem(s) on {output.where(found[0].study)}{estimated}"
+    (output.remark if as_json else output.say)(summary)
+    if as_json:
+        output.emit(document(found))
+
+
+def merge(
+    sources: Annotated[list[Path], Argument(metavar="DB...", help="The databases to add.")],
+    db: options.Db = options.DEFAULT_DB,
+    as_json: options.Json = False,
+) -> None:
+    """Add other databases to this one. Merging the same one again adds nothing."""
+    from fmhatune.store import merge as merging
+
+    added = merging.merge(db, sources)
+    if as_json:
+        output.emit({"db": str(db), "added": added})
+    else:
+        output.say(f"added {added} results to {db}")

@@ -1,0 +1,174 @@
+"""`tune space`, `tune build` and `tune check`: variants before any timing."""
+
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from fmhatune import machine
+from fmhatune.cli import options, output
+from fmhatune.cli.options import Shape, with_shape
+from fmhatune.errors import UsageError
+from fmhatune.families import family_of
+from fmhatune.paths import require_writable
+from fmhatune.records import Variant
+from fmhatune.space import Space, complete, pin, spell
+from fmhatune_kernels.family import Config, Family
+from fmhatune_kernels.problem import Problem
+
+if TYPE_CHECKING:
+    from fmhatune.build.supply import Supply
+
+_BUNDLED = 64
+
+
+@with_shape
+def space(
+    shape: Shape,
+    settings: options.Set = None,
+    config: options.Pin = None,
+    sample: Annotated[int | None, Option(min=0, metavar="N", help="List N legal configs, at random.")] = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """List the knobs, the legal configs, and why the others are not. Compiles nothing."""
+    problems, family = shape.problems(), family_of(machine.resolve_arch(shape.arch))
+    narrowing, given = options.knob_flags(settings, config)
+    spaces = {
+        spec: Space.of(family, spec, narrowing if given is None else pin(complete(family, spec, given)) | narrowing)
+        for spec in dict.fromkeys(problem.spec for problem in problems)
+    }
+    answers = []
+    for problem in problems:
+        found = spaces[problem.spec]
+        configs = None if sample is None else found.sample(sample, seed)
+        if as_json:
+            answers.append(_space_json(problem, family, found, configs))
+        else:
+            _show_space(problem, family, found, configs or [])
+    if as_json:
+        output.emit(output.one_or_all(answers))
+
+
+def _space_json(problem: Problem, family: Family, found: Space, configs: list[Config] | None) -> dict[str, Any]:
+    return {
+        "problem": problem.to_json(),
+        "arch": family.arch,
+        "knobs": found.knobs,
+        "default": found.default if found else None,
+        "legal": len(found),
+        "rejected": found.rejected,
+        "configs": list(map(found.config, found.points)) if configs is None else configs,
+    }
+
+
+def _show_space(problem: Problem, family: Family, found: Space, configs: list[Config]) -> None:
+    output.say(f"{problem} on {family.arch}")
+    output.table(
+        ["knob", "default", "values", "meaning"],
+        [
+            (name, spell(found.default[name]) if found else None, " ".join(map(spell, values)), knob.meaning)
+            for knob, (name, values) in zip(family.knobs, found.knobs.items(), strict=True)
+        ],
+    )
+    output.say()
+    output.table([">configs", ""], [(len(found), "legal"), *((n, why) for why, n in found.rejected.most_common())])
+    for config in configs:
+        output.say(output.knobs(config))
+
+
+@with_shape
+def build(
+    shape: Shape,
+    out: Annotated[Path, Option(metavar="FILE", help="The bundle to write.")],
+    trials: Annotated[int | None, Option(min=1, metavar="N", help="Variants for each problem. Default: 64.")] = None,
+    everything: Annotated[bool, Option("--all", help="Every legal variant. Narrow the knobs first.")] = False,
+    settings: options.Set = None,
+    config: options.Pin = None,
+    seed: options.Seed = 0,
+    db: Annotated[
+        Path, Option(metavar="PATH", help="Its best configs for the problems go in too.")
+    ] = options.DEFAULT_DB,
+    jobs: options.Jobs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile variants into a bundle, for a GPU host that has no compiler."""
+    problems, (narrowing, given) = shape.problems(), options.knob_flags(settings, config)
+    if everything and trials:
+        raise UsageError("--all and --trials cannot both be given")
+    require_writable(out)
+
+    from contextlib import closing
+
+    from fmhatune.build.bundle import write_bundle
+    from fmhatune.build.supply import fetch_all, open_supply, space_for
+    from fmhatune.store.choose import winners
+    from fmhatune.store.results import Store
+
+    store, artifacts = Store(db), []
+    with closing(open_supply(jobs=jobs)) as supply:
+        arch, variants = supply.resolve_arch(shape.arch), []
+        for spec in dict.fromkeys(problem.spec for problem in problems):
+            found = space_for(supply, arch, spec, narrowing, given)
+            known = winners(store.results({"arch": [arch]}), [p for p in problems if p.spec == spec])
+            order = found.spread(seed, favourites=[result.config for result in known])
+            variants += [
+                Variant(arch, spec, c) for c in itertools.islice(order, None if everything else trials or _BUNDLED)
+            ]
+        for problem in problems:
+            output.remark(f"{problem} for {arch}")
+        with output.progress() as step:
+            for artifact in fetch_all(supply, variants):
+                artifacts.append(artifact)
+                step(f"{output.knobs(artifact.variant.config)} {artifact.error or ''}", len(artifacts), len(variants))
+        if not (built := sum(not artifact.error for artifact in artifacts)):
+            output.against(f"no variant compiled: {artifacts[0].error}")
+        write_bundle(out, supply, artifacts, fa4 := _fa4(supply, arch, problems))
+    summary = {"bundle": str(out), "arch": arch, "built": built, "failed": len(artifacts) - built, "fa4": len(fa4)}
+    if as_json:
+        output.emit({**summary, "bytes": out.stat().st_size, "variants": [each.to_json() for each in artifacts]})
+    else:
+        output.say(
+            f"wrote {out}: {built} {arch} kernels, {summary['failed']} failed, {out.stat().st_size / 1e6:.1f} MB"
+        )
+
+
+def _fa4(supply: "Supply", arch: str, problems: list[Problem]) -> dict[tuple[str, Problem], Path]:
+    folders = {}
+    for problem in problems:
+        try:
+            if folder := supply.fetch_fa4(arch, problem):
+                folders[arch, problem] = folder
+        except UsageError as error:
+            output.remark(f"the bundle goes without FlashAttention-4 for {problem}: {error}")
+    return folders
+
+
+@with_shape
+def check(
+    shape: Shape,
+    settings: options.Set = None,
+    config: options.Pin = None,
+    bundle: options.BundleFile = None,
+    emulate: Annotated[bool, Option("--emulate", help="Use the emulator even if there is a GPU.")] = False,
+    dump: Annotated[Path | None, Option(metavar="DIR", help="Also write the problem's launch folder.")] = None,
+    db: Annotated[Path | None, Option(hidden=True)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Put one variant through the gate, on the GPU or in the emulator. Stores nothing."""
+    problem, given = shape.problem(), options.one_variant(settings, config)
+
+    from fmhatune.search.workshop import Workshop
+
+    with Workshop.open(shape.arch, bundle, emulate=emulate) as shop:
+        prepared = shop.prepare(problem, shop.supply.complete(shop.arch, problem.spec, given)).result()
+        if dump:
+            shop.dump(problem, prepared, dump)
+        result = shop.check(shop.study(problem), prepared)
+    if as_json:
+        output.emit(result.to_json())
+    else:
+        output.describe(result)
+    if result.status != "ok":
+        raise Exit(1)

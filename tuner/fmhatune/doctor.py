@@ -1,0 +1,85 @@
+"""What this machine can do, and how to get the rest."""
+
+import os
+import shutil
+from dataclasses import dataclass
+
+from fmhatune import machine
+from fmhatune.build import link
+from fmhatune.build.compiler import installed
+from fmhatune.errors import UsageError
+from fmhatune.families import ARCHS
+from fmhatune.paths import cache_dir
+from fmhatune.workers.nursery import Nursery, WorkerLost
+
+_OLDEST_DRIVER = 580  # for CUDA 13
+
+
+@dataclass(frozen=True)
+class Ability:
+    name: str
+    ok: bool
+    detail: str
+
+
+def torch_cuda() -> str | None:
+    """Runs in a worker."""
+    import torch
+
+    return torch.version.cuda if torch.cuda.is_available() else None
+
+
+def _compile() -> Ability:
+    try:
+        link.runtime_archive()
+        link.c_compiler()
+    except UsageError as error:
+        return Ability("compile", False, str(error))
+    return Ability("compile", True, f"CuTe DSL {installed('nvidia-cutlass-dsl')} for {' and '.join(ARCHS)}")
+
+
+def _emulate() -> Ability:
+    if shutil.which((os.environ.get("CXX") or "c++").split()[0]):
+        return Ability("emulate", True, "kernels can be checked on the CPU, which gives no times")
+    return Ability("emulate", False, "no C++ compiler found: install g++ or clang, or name one in CXX")
+
+
+def _obstacle(card: machine.Card) -> str | None:
+    if int(card.driver.partition(".")[0]) < _OLDEST_DRIVER:
+        return f"driver {card.driver} is too old: CUDA 13 needs {_OLDEST_DRIVER} or later"
+    nursery = Nursery(env={"CUDA_VISIBLE_DEVICES": card.uuid})
+    try:
+        cuda = nursery.run(f"{__name__}:torch_cuda", timeout=120)
+    except WorkerLost as lost:
+        return f"torch did not start: {lost}"
+    finally:
+        nursery.close()
+    return None if str(cuda).startswith("13") else f"torch {installed('torch')} has no CUDA 13: install a build with it"
+
+
+def _measure() -> Ability:
+    card = next((card for card in machine.cards() if card.arch in ARCHS), None)
+    if card is None:
+        found = ", ".join(f"{card.name} ({card.arch})" for card in machine.cards()) or "no NVIDIA GPU"
+        advice = "timing needs an H100, H200 or B200: run `tune build` here and `tune fmha --bundle` there"
+        return Ability("measure", False, f"found {found}; {advice}")
+    obstacle = _obstacle(card)
+    return Ability("measure", not obstacle, obstacle or f"{card.name} ({card.arch}), driver {card.driver}")
+
+
+def _fa4() -> Ability:
+    if release := installed("flash-attn-4"):
+        return Ability("fa4 peer", True, f"flash-attn-4 {release}")
+    return Ability(
+        "fa4 peer", False, "optional: install the extra 'fmhatune[fa4]', or use a bundle that was built with it"
+    )
+
+
+def _cache() -> Ability:
+    nearest = next(folder for folder in (cache_dir(), *cache_dir().parents) if folder.exists())
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return Ability("cache", writable, f"{cache_dir()}{'' if writable else ' cannot be written: set FMHATUNE_CACHE'}")
+
+
+def examine() -> list[Ability]:
+    return [_compile(), _emulate(), _measure(), _fa4(), _cache()]
