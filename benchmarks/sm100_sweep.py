@@ -97,7 +97,13 @@ def main() -> int:
         try:
             for record in pool.map(lambda p: try_point(compiler, emulator, p), (p for p in points if p not in known)):
                 records.append(record)
-                print(f"{len(records)}/{len(points)}", record["status"], *record["point"], record["detail"] or "", flush=True)
+                print(
+                    f"{len(records)}/{len(points)}",
+                    record["status"],
+                    *record["point"],
+                    record["detail"] or "",
+                    flush=True,
+                )
                 if options.log:
                     with options.log.open("a") as log:
                         log.write(json.dumps(record) + "\n")

@@ -120,7 +120,10 @@ class Plan:
     @property
     def held_columns(self) -> int:
         """Scores that a thread holds at once. It reads the rest of its row twice: for the maximum, and for P."""
-        return min(self.config.tile_n, (self.config.softmax_registers - WORKING_REGISTERS) // CHUNK * CHUNK)
+        tile_n = self.config.tile_n
+        return (
+            tile_n if tile_n + WORKING_REGISTERS <= self.config.softmax_registers else -(-tile_n // (2 * CHUNK)) * CHUNK
+        )
 
     # Tensor memory, in columns.
 

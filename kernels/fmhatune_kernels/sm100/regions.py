@@ -34,6 +34,9 @@ def check(memory: str, unit: str, regions: Sequence[Region], capacity: int) -> N
     used = sorted((region for region in regions if region.count), key=lambda region: region.start)
     for left, right in pairwise(used):
         if left.end > right.start:
-            raise Illegal(f"{memory}: two buffers overlap", f"{left.name} ends at {left.end}, {right.name} starts at {right.start}")
+            raise Illegal(
+                f"{memory}: two buffers overlap",
+                f"{left.name} ends at {left.end}, {right.name} starts at {right.start}",
+            )
     if used[-1].end > capacity:
         raise Illegal(f"{memory}: the buffers do not fit", f"needs {used[-1].end} of {capacity} {unit}")

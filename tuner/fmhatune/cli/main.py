@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import fmhatune
-from fmhatune.cli import bench, fmha, machine, output, stored, variants
+from fmhatune.cli import bench, fmha, inspect, machine, output, stored, variants
 from fmhatune.errors import UsageError
 
 _INTERRUPTED = 130
@@ -20,6 +20,7 @@ for command in (variants.space, variants.build, variants.check, bench.bench):
     app.command()(command)
 for command in (stored.best, stored.query, stored.export, stored.merge, machine.emulate, machine.doctor):
     app.command()(command)
+app.add_typer(inspect.app, name="inspect")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,6 @@
 """Reads what was typed after `tune inspect`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fmhatune.errors import UsageError
@@ -21,24 +21,13 @@ def spec_of(hd: int, dtype: str) -> Spec:
         raise UsageError(str(error)) from None
 
 
-def _knobs(settings: Sequence[str]) -> dict[str, str]:
-    given = {}
-    for setting in settings:
-        name, equals, value = map(str.strip, setting.partition("="))
-        if not equals or "," in value:
-            raise UsageError(f"--set {setting!r} must be KNOB=VALUE: inspect shows one config")
-        given[name] = value
-    return given
-
-
-def plan_of(hd: int, dtype: str, settings: Sequence[str]) -> Plan:
-    given = _knobs(settings)
+def plan_of(hd: int, dtype: str, given: Mapping[str, object]) -> Plan:
     spec = replace(spec_of(hd, dtype), causal=given.get("schedule") == "longest_first")
     return make_plan(spec, complete(FAMILY, spec, given))
 
 
-def tile_of(width: int, dtype: str, settings: Sequence[str], p_path: str) -> Tile:
-    given, default = _knobs(settings), FAMILY.default(spec_of(64, dtype))
+def tile_of(width: int, dtype: str, given: Mapping[str, object], p_path: str) -> Tile:
+    default = FAMILY.default(spec_of(64, dtype))
     if width not in _SIZES:
         raise UsageError(f"hd {width} is no width of a product: use a multiple of 16 up to 256")
     knobs = narrow({**knobs_of(FAMILY), "tile_n": _SIZES}, {name: [value] for name, value in given.items()})

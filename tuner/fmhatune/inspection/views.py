@@ -51,10 +51,14 @@ def smem_p(layouts: Layouts, at: At | None) -> View:
         json["byte_offset"] = p.byte_offset(*at)
         lines += ["", f"P[{at[0]}, {at[1]}] is at byte {p.byte_offset(*at)} ({p.unswizzled(*at)} before the swizzle)."]
     else:
-        json["byte_offsets"] = [[p.byte_offset(m, k) for k in range(tile.tile_n)] for m in range(ROWS)]
         ks = range(0, tile.tile_n, _VECTOR)
+        json |= {"k_step": _VECTOR, "byte_offsets": [[p.byte_offset(m, k) for k in ks] for m in range(ROWS)]}
         body = ([m, *(p.byte_offset(m, k) for k in ks)] for m in (*range(9), ROWS - 1))
-        lines += [*_table(["m \\ k", *ks], body), "", "Byte offsets. The 7 elements after each follow it, 2 bytes apart."]
+        lines += [
+            *_table(["m \\ k", *ks], body),
+            "",
+            "Byte offsets. The 7 elements after each follow it, 2 bytes apart.",
+        ]
     return View(json, lines, _draw_smem(layouts, title))
 
 
