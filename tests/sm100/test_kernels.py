@@ -7,8 +7,6 @@ from contextlib import suppress
 
 import pytest
 import torch
-from support.attention_cases import CASES, attention_by
-from support.samples import default, name
 
 from fmhatune.devices.emulator_worker import check
 from fmhatune.records import Variant
@@ -16,6 +14,8 @@ from fmhatune.runtime.emulated import EmulatedKernel
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Spec
 from fmhatune_kernels.sm100 import FAMILY
+from support.attention_cases import CASES, attention_by
+from support.samples import default, name
 
 pytestmark = pytest.mark.dsl
 SPECS = [Spec(64, "fp16", True), Spec(128, "bf16", False), Spec(256, "bf16", True), Spec(64, "bf16", False)]
@@ -25,10 +25,9 @@ def sample():
     """Every knob value. Legal configs are drawn at random, since listing the space would slow every collection."""
     chance, variants = random.Random(0), []
     missing = {(knob.name, value) for knob in FAMILY.knobs for value in knob.values}
-    for spec in itertools.cycle(SPECS):
-        if not missing:
-            return variants
-        legal = []
+    specs = itertools.cycle(SPECS)
+    while missing:
+        spec, legal = next(specs), []
         for _ in range(1000):
             with suppress(Illegal):
                 config = {knob.name: chance.choice(knob.values) for knob in FAMILY.knobs}
@@ -38,6 +37,7 @@ def sample():
         if missing & best.items():
             missing -= best.items()
             variants.append(Variant("sm100", spec, best))
+    return variants
 
 
 def changed(variant, **knobs):

@@ -1,6 +1,6 @@
 """Rescales O when a row's reference has moved: in a warpgroup of its own, or called from the softmax warps.
 
-After each second product, one number for each row says what becomes of O: a factor, or at the tile's end the normaliser.
+After each second product, one number a row says what becomes of O: a factor, or at the tile's end the normaliser.
 """
 
 from typing import Any
@@ -44,9 +44,8 @@ def _scale_output(block: Block, seat: Seat, tile: Any, factor: Float32) -> None:
 def rescale(block: Block, seat: Seat, tile: Any, step: Int32, factor: Float32) -> None:
     """Between the second products of `step` and of the next."""
     block.channel("O", tile).wait(step)
-    if const_expr(not block.plan.lazy):
-        _scale_output(block, seat, tile, factor)
-    elif cute.arch.vote_any_sync(factor < 1.0):
+    needed = cute.arch.vote_any_sync(factor < 1.0) if const_expr(block.plan.lazy) else True
+    if needed:
         _scale_output(block, seat, tile, factor)
     block.channel("O", tile).release(step)
 

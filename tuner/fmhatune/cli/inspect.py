@@ -46,10 +46,12 @@ def _show(view: views.View, verification: ask.Verification | None, out: Path | N
 def smem_p(
     hd: HeadSize = 64,
     dtype: Dtype = "bf16",
-    settings:     at: At = None,
+    settings: Set = None,
+    at: At = None,
     verify: Verify = False,
     out: Out = None,
-    as_json: ) -> None:
+    as_json: Json = False,
+) -> None:
     """Where P[m, k] lies in shared memory."""
     tile = request.tile_of(request.spec_of(hd, dtype).hd, dtype, one_variant(settings, None), "smem")
     point = request.coordinate(at, tile)
@@ -59,7 +61,8 @@ def smem_p(
 
 @app.command("tmem")
 def tmem(
-    hd: HeadSize = 64, dtype: Dtype = "bf16", settings: ) -> None:
+    hd: HeadSize = 64, dtype: Dtype = "bf16", settings: Set = None, out: Out = None, as_json: Json = False
+) -> None:
     """The layouts and columns of S, P and O in tensor memory, and what each thread loads and stores."""
     plan = request.plan_of(hd, dtype, one_variant(settings, None))
     (layouts,) = ask.layouts_of([Tile(dtype, hd, plan.config.tile_n, plan.ctas)])
@@ -70,12 +73,17 @@ def tmem(
 def p_map(
     hd: Annotated[int | None, typer.Option("--hd", help="The second product's width. Default: 16, 64 and 128.")] = None,
     dtype: Dtype = "bf16",
-    settings:     at: At = None,
+    settings: Set = None,
+    at: At = None,
     verify: Verify = False,
     out: Out = None,
-    as_json: ) -> None:
+    as_json: Json = False,
+) -> None:
     """The lane, column and half of P[m, k] in tensor memory, beside those of S[m, k]."""
-    tiles = [request.tile_of(width, dtype, one_variant(settings, None), "tmem") for width in (_WIDTHS if hd is None else [hd])]
+    tiles = [
+        request.tile_of(width, dtype, one_variant(settings, None), "tmem")
+        for width in (_WIDTHS if hd is None else [hd])
+    ]
     point = request.coordinate(at, tiles[0])
     all_layouts = ask.layouts_of(tiles)
     probes = [(all_layouts[-1], "scores"), *((layouts, "tmem") for layouts in all_layouts)]
