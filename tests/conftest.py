@@ -1,0 +1,60 @@
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from fmhatune import machine
+from fmhatune.build.compiler import installed
+from fmhatune.build.supply import open_supply
+
+ROOT = Path(__file__).parent.parent
+# Compiled kernels outlive a test run, apart from the user's own.
+os.environ["FMHATUNE_CACHE"] = str(Path(os.environ.get("FMHATUNE_CACHE") or ROOT / "build" / "cache").absolute())
+
+
+def pytest_addoption(parser):
+    parser.addoption("--bundle", type=lambda text: Path(text).absolute(), help="kernels for the GPU tests")
+
+
+def pytest_runtest_setup(item):
+    has_dsl = installed("nvidia-cutlass-dsl")
+    if item.get_closest_marker("dsl") and not has_dsl:
+        pytest.skip("needs the CuTe DSL")
+    if item.get_closest_marker("gpu") and not (machine.gpu_arch() and (has_dsl or item.config.getoption("bundle"))):
+        pytest.skip("needs an SM90 or SM100 GPU, and the DSL or --bundle")
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(tmp_path, monkeypatch):
+    """So that the defaults, results.db and configs/, are never the committed ones."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    with closing(open_supply()) as supply:
+        yield supply
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "cards", lambda: ())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def tune(capsys):
+    """Runs the command line. A string is split at spaces; later arguments are passed whole."""
+    from fmhatune.cli.main import run
+
+    def call(line, *more):
+        capsys.readouterr()
+        status = run([*line.split(), *map(str, more)])
+        out, err = capsys.readouterr()
+        value = json.loads(out) if "--json" in line and out else None
+        return SimpleNamespace(status=status, out=out, err=err, json=value)
+
+    return call

@@ -1,0 +1,16 @@
+"""Compiles what the GPU tests need: `python tests/gpu/make_bundle.py sm90 tests.bundle`."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from fmhatune.build.bundle import write_bundle
+from fmhatune.build.supply import fetch_all, open_supply
+from support.samples import gpu_sample
+
+if __name__ == "__main__":
+    arch, out = sys.argv[1:]
+    with closing(open_supply()) as supply:
+        write_bundle(Path(out), supply, fetch_all(supply, gpu_sample(arch)))

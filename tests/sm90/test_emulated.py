@@ -1,0 +1,51 @@
+"""The Hopper kernels, compiled for real and run in the emulator."""
+
+import pytest
+import torch
+
+from fmhatune.devices.emulator_worker import check
+from fmhatune.records import Variant
+from fmhatune.runtime.emulated import EmulatedKernel
+from fmhatune_kernels.problem import HEAD_SIZES, Spec
+from fmhatune_kernels.sm90 import FAMILY
+from support.attention_cases import CASES, attention_by
+from support.samples import covering, default, name
+
+pytestmark = pytest.mark.dsl
+SPECS = [Spec(64, "fp16", True), Spec(128, "bf16", False), Spec(256, "bf16", True), Spec(64, "bf16", False)]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("hd", HEAD_SIZES)
+def test_default_configs_pass_the_gate_and_spill_nothing(compiler, hd, causal):
+    artifact = compiler.fetch(default("sm90", hd, causal=causal))
+    verdict = check(artifact.folder, artifact.variant.spec)
+    assert (verdict.status, verdict.detail, artifact.resources.spill_bytes) == ("ok", None, 0)
+
+
+@pytest.mark.parametrize("variant", covering("sm90", SPECS), ids=name)
+def test_every_knob_value_passes_the_gate(compiler, variant):
+    artifact = compiler.fetch(variant)
+    assert artifact.error is None
+    verdict = check(artifact.folder, variant.spec)
+    assert (verdict.status, verdict.detail) == ("ok", None)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_known_answers(compiler, case):
+    attend = attention_by(lambda s: EmulatedKernel(compiler.fetch(default("sm90", s.hd, s.dtype, s.causal)).folder))
+    case(attend, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("knob", FAMILY.knobs, ids=lambda knob: knob.name)
+def test_each_knob_changes_the_code(compiler, knob):
+    base = default("sm90", 64, causal=True)
+    base = Variant("sm90", base.spec, {**base.config, "tile_m": 128, "tile_n": 64, "thread_layout": "2wg"})
+    others = (Variant("sm90", base.spec, {**base.config, knob.name: value}) for value in knob.values)
+    other = next(variant for variant in others if variant != base and compiler.offers(variant))
+
+    def instructions(variant):
+        lines = (compiler.fetch(variant).folder / "kernel.ptx").read_text().splitlines()
+        return [line for line in lines if line.endswith(";") and "param" not in line]
+
+    assert instructions(base) != instructions(other)

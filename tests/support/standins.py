@@ -1,0 +1,79 @@
+"""Scripted stand-ins for the compiler and the GPU. They run in real workers, and really crash and hang there."""
+
+import json
+import os
+import time
+
+from fmhatune.build.artifact import FILES, Artifact
+from fmhatune.families import family_of
+from fmhatune.measure.contender import OURS
+from fmhatune.records import Resources, Timing, Verdict
+
+
+def _script(config):
+    """STAND_IN maps a tile_n to what happens to its variants."""
+    return json.loads(os.environ.get("STAND_IN", "{}")).get(str(config["tile_n"]), {})
+
+
+def _config(contender):
+    return json.loads((contender.folder / "kernel.so").read_text())
+
+
+def compile_into(folder, variant):
+    if _script(variant.config).get("build") == "abort":
+        os.abort()
+    plan = family_of(variant.arch).plan(variant.spec, variant.config)
+    for name in FILES:
+        (folder / name).write_text(json.dumps(variant.config))
+    artifact = Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns, 128, 0))
+    (folder / "meta.json").write_text(json.dumps(artifact.to_json()))
+
+
+def _misbehave(how):
+    if how == "crash":
+        os.abort()
+    if how == "raise":
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    if how == "hang":
+        with open("hung.pid", "w") as file:  # noqa: PTH123
+            file.write(str(os.getpid()))
+        time.sleep(600)
+
+
+class Station:
+    """A variant takes 100 us at a tile_n of 128, and more the further it is from that. Peers take 110."""
+
+    def __init__(self, problem, uuid):
+        self._raced = set()
+
+    def versions(self):
+        return {"torch_version": "stand-in"}
+
+    def refusal(self, contender):
+        return "no kernel for this" if contender.maker == "flash" else None
+
+    def check(self, contender):
+        if contender.maker == OURS:
+            how = _script(_config(contender)).get("check")
+            _misbehave(how)
+            if how == "wrong":
+                return Verdict("wrong", 0.5, "O is off")
+        return Verdict("ok", 0.002)
+
+    def _time(self, contender, final):
+        if contender.maker != OURS:
+            return 110.0
+        config = _config(contender)
+        script, first = _script(config), contender not in self._raced
+        self._raced.add(contender)
+        _misbehave(script.get("final" if final else "race"))
+        usual = script.get("us", 100.0 + abs(config["tile_n"] - 128))
+        usual -= sum(config[name] == value for name, value in script.get("likes", {}).items())
+        return script.get("first_us", usual) if first else usual
+
+    def race(self, contenders, pace):
+        times = [self._time(each, final=len(contenders) != 2) for each in contenders]
+        return [Timing([us] * pace.rounds, [1755], [690.0], ["power_cap"]) for us in times]
+
+    def matrix_tflops(self, pace):
+        return 800.0
