@@ -1,0 +1,142 @@
+"""Gets a launch by running a built kernel's own host code against stand-ins for CUDA."""
+
+import ctypes
+import re
+import tempfile
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from functools import lru_cache
+from pathlib import Path
+from struct import pack, unpack
+from typing import Any
+
+import torch
+
+from fmhatune.emulator.launch import Buffer, Launch
+from fmhatune.emulator.toolchain import cached, compile_into, cxx_compiler
+from fmhatune.errors import UsageError
+
+_HOST = Path(__file__).with_name("host.c")
+_PARAM = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.[a-z]+(\d+)\s[^,)\[]*(?:\[(\d+)\])?")
+
+# The numbers of DLPack's and tvm-ffi's C interfaces.
+_CUDA_DEVICE = 2
+_NONE, _INT, _BOOL, _FLOAT, _TENSOR, _ARRAY = 0, 1, 2, 3, 7, 71
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device", c_int32),
+        ("ndim", c_int32),
+        ("type_code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Value(ctypes.Structure):
+    _fields_ = (("type", c_int64), ("payload", c_int64))
+
+
+class _Array(ctypes.Structure):
+    _fields_ = (("header", c_uint64 * 3), ("items", POINTER(_Value)), ("size", c_int64), ("capacity", c_int64))
+
+
+_Launched = ctypes.CFUNCTYPE(None, *[POINTER(c_uint32)] * 3, c_uint64, POINTER(c_void_p))
+
+
+def _type_code(dtype: torch.dtype) -> int:
+    if dtype in (torch.float16, torch.float32, torch.float64):
+        return 2
+    if dtype.is_floating_point or dtype.is_complex:
+        if dtype != torch.bfloat16:
+            raise UsageError(f"the emulator cannot pass a tensor of {dtype}")
+        return 4
+    return 6 if dtype == torch.bool else 0 if dtype.is_signed else 1
+
+
+class _Arguments:
+    """Python values as tvm-ffi passes them, with CPU tensors said to be on a GPU."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._alive: list[ctypes.Structure] = []
+        self.packed = self._pack(values)
+
+    def _pack(self, values: Sequence[Any]) -> ctypes.Array[_Value]:
+        return (_Value * len(values))(*map(self._value, values))
+
+    def _pointer(self, kind: int, target: ctypes.Structure) -> _Value:
+        self._alive.append(target)
+        return _Value(kind, ctypes.addressof(target))
+
+    def _value(self, value: Any) -> _Value:
+        if value is None:
+            return _Value(_NONE, 0)
+        if isinstance(value, int):
+            return _Value(_BOOL if isinstance(value, bool) else _INT, value)
+        if isinstance(value, float):
+            return _Value(_FLOAT, *unpack("q", pack("d", value)))
+        if isinstance(value, tuple | list):
+            return self._pointer(_ARRAY, _Array((1, _ARRAY, 0), self._pack(value), len(value), len(value)))
+        if not isinstance(value, torch.Tensor) or value.device.type != "cpu":
+            raise UsageError(f"the emulator takes CPU tensors, numbers, tuples and None, not this {type(value).__name__}")
+        self.tensors.append(value.detach())
+        axes = c_int64 * value.dim()
+        element = (_type_code(value.dtype), 8 * value.element_size(), 1)
+        layout = (axes(*value.shape), axes(*value.stride()), 0)
+        return self._pointer(_TENSOR, _Tensor(value.data_ptr(), _CUDA_DEVICE, 0, value.dim(), *element, *layout))
+
+
+@lru_cache(maxsize=64)
+def _host(code: bytes) -> ctypes.CDLL:
+    """A kernel's object file, linked so that it can reach nothing but the stand-ins and the C library."""
+    compiler = cxx_compiler()
+    command = [*compiler, "-c", "-O1", "-fPIC", "-fvisibility=hidden", "-x", "c", str(_HOST)]
+    stand_ins = cached("host.o", [_HOST.read_bytes()], command)
+    with tempfile.TemporaryDirectory(dir=stand_ins.parent) as scratch:
+        source, library = Path(scratch, "kernel.o"), Path(scratch, "host.so")
+        source.write_bytes(code)
+        compile_into(library, [*compiler, "-shared", "-Wl,-Bsymbolic,--no-undefined", str(source), str(stand_ins)])
+        host = ctypes.CDLL(str(library))
+    host.call_host.restype = c_char_p
+    return host
+
+
+def _param_sizes(ptx: str) -> list[int]:
+    header = ptx.partition(".entry")[2].partition(")")[0]
+    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAM.findall(header)]
+
+
+def capture(folder: Path, arguments: Sequence[Any], names: Sequence[str]) -> Launch:
+    """The launch that `fwd` in the folder's kernel.o makes for these arguments. Its buffers alias the tensors.
+
+    `names` names the tensors among the arguments, in order. The host code runs natively, so trust it as you would any
+    library. Raises ValueError if it refuses the arguments.
+    """
+    try:
+        ptx, code = (folder / "kernel.ptx").read_text().rstrip("\0"), (folder / "kernel.o").read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
+    packed = _Arguments(arguments)
+    if len(names) != len(packed.tensors) or len(set(names)) != len(names):
+        raise UsageError(f"{len(packed.tensors)} tensors need as many distinct names, not {list(names)}")
+    buffers = tuple(Buffer(name, tensor.data_ptr(), tensor) for name, tensor in zip(names, packed.tensors, strict=True))
+    sizes = _param_sizes(ptx)
+    launches: list[Launch] = []
+
+    def launched(grid: Any, block: Any, cluster: Any, smem: int, params: Any) -> None:
+        values = tuple(ctypes.string_at(params[n], size) for n, size in enumerate(sizes))
+        launches.append(Launch(ptx, tuple(grid[:3]), tuple(block[:3]), tuple(cluster[:3]), smem, values, buffers))
+
+    refusal = _host(code).call_host(packed.packed, len(arguments), _Launched(launched))
+    if refusal is not None:
+        raise UsageError(f"the kernel refuses its arguments: {' '.join(refusal.decode(errors='replace').split())}")
+    if len(launches) != 1:
+        raise UsageError(f"the host code made {len(launches)} launches, not one")
+    return launches[0]

@@ -1,0 +1,152 @@
+"""Runs a launch in the native core, whose sources are in native/."""
+
+import ctypes
+import math
+from ctypes import POINTER, c_char_p, c_uint32, c_uint64, c_void_p
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fmhatune.emulator.launch import Buffer, Launch, span
+from fmhatune.emulator.outcome import Counts, Finding, Outcome
+from fmhatune.emulator.toolchain import cached, cxx_compiler, processor
+from fmhatune.errors import UsageError
+
+STEP_LIMIT = 200_000_000
+MOST_AXES = 8
+_MOST_WARPS = 1 << 22
+_ADDRESS_LIMIT = 1 << 60  # The windows of shared memory and the parameters start here.
+_SOURCES = Path(__file__).with_name("native")
+_FLAGS = (
+    *("-std=c++20", "-O2", "-ftree-vectorize", "-march=native", "-shared", "-fPIC", "-fvisibility=hidden"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
+)
+
+
+class _Buffer(ctypes.Structure):
+    """As in native/launch.h, like the next."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("address", c_uint64),
+        ("data", c_void_p),
+        ("span", c_uint64),
+        ("run", c_uint64),
+        ("rank", c_uint64),
+        ("sizes", c_uint64 * MOST_AXES),
+        ("strides", c_uint64 * MOST_AXES),
+    )
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("ptx", c_char_p),
+        ("ptx_size", c_uint64),
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("cluster", c_uint32 * 3),
+        ("dynamic_shared", c_uint32),
+        ("params", c_char_p),
+        ("param_sizes", POINTER(c_uint32)),
+        ("param_count", c_uint64),
+        ("buffers", POINTER(_Buffer)),
+        ("buffer_count", c_uint64),
+        ("seed", c_uint64),
+        ("step_limit", c_uint64),
+        ("counts", c_void_p),
+    )
+
+
+_Report = ctypes.CFUNCTYPE(None, c_char_p, c_char_p)
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The native core. The first call on a machine compiles it."""
+    files = sorted(path for path in _SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
+    # As one unit it compiles several times faster than file by file.
+    unit = "".join(f'#include "{path.name}"\n' for path in files if path.suffix == ".cpp")
+    inputs = [processor(), " ".join(_FLAGS).encode(), *(path.read_bytes() for path in files)]
+    command = [*cxx_compiler(), *_FLAGS, "-I", str(_SOURCES), "-x", "c++", "-"]
+    return ctypes.CDLL(str(cached("core.so", inputs, command, unit)))
+
+
+def _describe(buffer: Buffer) -> _Buffer:
+    tensor = buffer.tensor
+    if tensor.device.type != "cpu" or tensor.dim() > MOST_AXES:
+        raise UsageError(f"buffer {buffer.name} must be a CPU tensor of at most {MOST_AXES} dimensions")
+    item = tensor.element_size()
+    size = span(tuple(tensor.shape), tensor.stride()) * item
+    if not 0 <= buffer.address <= _ADDRESS_LIMIT - size:
+        raise UsageError(f"buffer {buffer.name} cannot be at address {buffer.address}")
+    run = reach = item
+    axes: list[tuple[int, int]] = []
+    for stride, count in sorted((stride * item, count) for stride, count in zip(tensor.stride(), tensor.shape, strict=True)):
+        if count <= 1 or stride == 0:
+            continue
+        if stride < reach:  # A view that overlaps itself is given its whole span.
+            run, axes = size, []
+            break
+        if stride == run and not axes:
+            run *= count
+        else:
+            axes.insert(0, (count, stride))
+        reach += (count - 1) * stride
+    sizes, strides = (tuple(axis[n] for axis in axes) for n in range(2))
+    return _Buffer(buffer.name.encode(), buffer.address, tensor.data_ptr(), size, run, len(axes), sizes, strides)
+
+
+def _warps(launch: Launch) -> tuple[int, int]:
+    """The number of blocks, and of warps in each."""
+    for name, sizes in (("grid", launch.grid), ("block", launch.block), ("cluster", launch.cluster)):
+        if len(sizes) != 3 or not all(0 < size < 1 << 31 for size in sizes):
+            raise UsageError(f"a {name} cannot be {list(sizes)}")
+    if not 0 <= launch.smem < 1 << 31:
+        raise UsageError(f"a block cannot have {launch.smem} bytes of shared memory")
+    blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // 32)
+    if blocks * warps > _MOST_WARPS:
+        raise UsageError(f"a launch of {blocks * warps} warps is too large to emulate; the most is {_MOST_WARPS}")
+    return blocks, warps
+
+
+def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None) -> list[Finding]:
+    findings: list[Finding] = []
+
+    def report(kind: bytes, message: bytes) -> None:
+        text = "".join(letter if letter.isprintable() else "?" for letter in message.decode(errors="replace"))
+        findings.append(Finding(kind.decode(), text))
+
+    ptx = launch.ptx.encode(errors="replace")
+    sizes = (c_uint32 * len(launch.params))(*map(len, launch.params))
+    described = [_describe(buffer) for buffer in launch.buffers]
+    buffers = (_Buffer * len(described))(*described)
+    request = _Request(
+        *(ptx, len(ptx), tuple(launch.grid), tuple(launch.block), tuple(launch.cluster), launch.smem),
+        *(b"".join(launch.params), sizes, len(sizes), buffers, len(buffers)),
+        *(seed % (1 << 64), min(step_limit, 1 << 62), counts),
+    )
+    library().emulate(ctypes.byref(request), _Report(report))
+    if findings and findings[0].kind == "malformed":
+        raise UsageError(findings[0].message)
+    return findings
+
+
+def validate(launch: Launch) -> None:
+    """Raises UsageError if the PTX does not parse, or the launch does not fit it."""
+    _warps(launch)
+    _emulate(launch, 0, 0, None)
+
+
+def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT) -> Outcome:
+    """Runs the kernel, changing the launch's buffers in place.
+
+    The seed fixes the order of warps and when asynchronous work finishes: at random if `seed % 3` is 0, as late as it
+    can if 1, and at once if 2. `step_limit` bounds the work of each cluster, in warp instructions or their like.
+    """
+    if step_limit < 1:
+        raise UsageError(f"the step limit must be positive, not {step_limit}")
+    counts = np.zeros((*_warps(launch), len(fields(Counts))), np.int64)
+    findings = _emulate(launch, seed, step_limit, counts.ctypes.data)
+    return Outcome(findings, Counts(*np.moveaxis(counts, 2, 0)))

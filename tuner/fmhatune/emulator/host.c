@@ -1,0 +1,72 @@
+/* Stands in for the CUDA runtime and tvm-ffi under a kernel's host code, and hands its launch to Python. */
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { CLUSTER_DIMENSION = 4, SHARED_MEMORY_OPT_IN = 97 };
+
+struct Attribute {
+  uint32_t id, padding, value[16];
+};
+
+struct Config {
+  uint32_t grid[3], block[3];
+  uint64_t shared;
+  void* stream;
+  const struct Attribute* attributes;
+  uint32_t attribute_count;
+};
+
+typedef void (*Launched)(const uint32_t* grid, const uint32_t* block, const uint32_t* cluster, uint64_t shared, void** params);
+
+static _Thread_local Launched launched;
+static _Thread_local char error[1024];
+
+extern int __tvm_ffi_fwd(void* handle, const void* arguments, int32_t count, void* result);
+
+/* Gives null, or why the host code refused. */
+EXPORT const char* call_host(const void* arguments, int32_t count, Launched on_launch) {
+  uint64_t result[2] = {0, 0};
+  launched = on_launch;
+  error[0] = 0;
+  return __tvm_ffi_fwd(0, arguments, count, result) ? error : 0;
+}
+
+int _cudaLaunchKernelEx(const struct Config* config, void* kernel, void** params) {
+  uint32_t cluster[3] = {1, 1, 1};
+  for (uint32_t n = 0; n < config->attribute_count; n++)
+    if (config->attributes[n].id == CLUSTER_DIMENSION) memcpy(cluster, config->attributes[n].value, sizeof cluster);
+  launched(config->grid, config->block, cluster, config->shared, params);
+  return 0;
+}
+
+void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message) { snprintf(error, sizeof error, "%s", message); }
+
+void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int32_t count) {
+  error[0] = 0;
+  for (int32_t n = 0; n < count; n++)
+    if (parts[n]) strncat(error, parts[n], sizeof error - strlen(error) - 1);
+}
+
+void CuteDSLRT_TVMFFISetRaisedCudaError(int code) { snprintf(error, sizeof error, "the host code gave CUDA error %d", code); }
+void CuteDSLRT_TVMFFISetRaisedCudaLaunchError(int code) { CuteDSLRT_TVMFFISetRaisedCudaError(code); }
+
+int _cudaDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == SHARED_MEMORY_OPT_IN ? 232448 : 0;
+  return 0;
+}
+
+int _cuKernelGetAttribute(int* value, int attribute, void* kernel, int device) { return *value = 0; }
+int _cudaGetDevice(int* device) { return *device = 0; }
+
+/* No module is loaded, so the rest have nothing to do. */
+void* TVMFFIEnvGetStream(int32_t device_type, int32_t device) { return 0; }
+int cuda_dialect_init_library_once(void) { return 0; }
+void cuda_dialect_unload_library_once(void) {}
+int _cudaSetDevice(void) { return 0; }
+int _cudaFuncSetAttribute(void) { return 0; }
+int _cudaKernelSetAttributeForDevice(void) { return 0; }
+int _cudaLibraryGetKernel(void) { return 0; }
+int _cudaLibraryLoadData(void) { return 0; }

@@ -1,0 +1,38 @@
+"""One kernel launch, complete: the code, its shape, its parameters and the memory that they point to."""
+
+from dataclasses import dataclass
+
+import torch
+
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor in the kernel's global memory. The kernel may touch its elements and nothing between them."""
+
+    name: str
+    address: int  # Where the parameters believe its first element to be.
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    ptx: str
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    smem: int  # Bytes of dynamic shared memory.
+    params: tuple[bytes, ...]
+    buffers: tuple[Buffer, ...]
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """The buffer of that name, as it is now."""
+        return {buffer.name: buffer.tensor for buffer in self.buffers}[name]
+
+
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a view's first to its last, with all that lies between."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,0 +1,222 @@
+// Decides what happens next in a cluster: which warp runs, and when asynchronous operations finish.
+#include "machine.h"
+
+namespace {
+
+constexpr u32 MOST_AGENTS = 8192, REGISTER_FILE = 65536, MOST_UNDEFINED_READS = 3;
+
+// What ptxas gives a kernel that uses setmaxnreg: all that its directives allow.
+u32 registers_at_launch(const Launch& launch) {
+  auto directive = [&](string_view name, u32 otherwise) {
+    auto found = launch.program.module.directives.find(name);
+    return found == launch.program.module.directives.end() || found->second.empty() ? otherwise : found->second[0];
+  };
+  u32 blocks = std::clamp(directive(".minnctapersm", 1), 1u, 32u);
+  u32 share = REGISTER_FILE / (blocks * ((launch.warps_per_block() + 3) / 4 * 4) * WARP) / 8 * 8;
+  return std::min({share, (std::min(directive(".maxnreg", 256), 256u) + 7) / 8 * 8});
+}
+
+// "4-7, 9" from ascending numbers.
+string ranges(const vector<u32>& numbers) {
+  string text;
+  for (size_t first = 0, last; first < numbers.size(); first = last + 1) {
+    for (last = first; last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1;) last++;
+    text += cat(first ? ", " : "", numbers[first], last > first ? cat("-", numbers[last]) : "");
+  }
+  return text;
+}
+
+}  // namespace
+
+Storage::Storage(const Launch& launch) : blocks(volume(launch.request.cluster)) {
+  size_t slots = size_t(launch.program.slots) * launch.warps_per_block() * blocks.size();
+  regs = std::make_unique<Lanes[]>(slots);
+  marks.resize(slots);
+}
+
+Cta::Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index) : cluster(cluster), memory(memory), rank(rank), index(index) {
+  u32 size = cluster.program.dynamic_start + cluster.launch.request.dynamic_shared;
+  memory.shared.assign(size, POISON);
+  memory.shared_undefined.assign(size, 1);
+  memory.shared_shadow.reset((size + 15) / 16, false);
+  memory.tensor_shadow.reset(TMEM_COLUMNS * 4, true);
+}
+
+string Cta::describe_shared(u32 offset) const {
+  u32 start = cluster.program.dynamic_start;
+  string place = offset >= start ? cat("shared byte ", offset - start) : cat("static shared byte ", i64(offset) - SHARED_START);
+  return cluster.ctas.size() > 1 ? cat(place, " of ", name()) : place;
+}
+
+void Cta::outside_shared(u64 offset, u32 size) const {
+  fault("bounds", size, " bytes at shared byte ", i64(offset) - cluster.program.dynamic_start, " are outside the block's ",
+        cluster.launch.request.dynamic_shared);
+}
+
+Cta& Cta::peer() {
+  if ((rank ^ 1) >= cluster.ctas.size()) fault("invalid", ".cta_group::2 needs a pair of blocks in the cluster");
+  return cluster.ctas[rank ^ 1];
+}
+
+SharedPlace Cta::locate(Space space, u64 address, u32 size, u32 alignment) {
+  if (space == Space::Generic && (address ^ window(Space::Shared)) >> 32)
+    fault("bounds", "the generic address ", Hex{address}, " is not in shared memory");
+  u32 owner = u32(address) >> RANK_SHIFT, offset = field(address, 0, RANK_SHIFT);
+  if (space == Space::Shared ? owner != rank : owner >= cluster.ctas.size())
+    fault("bounds", "the shared address ", Hex{u32(address)}, " is outside this ", space == Space::Shared ? "block" : "cluster");
+  check_shared(offset, size);
+  if (offset & (alignment - 1)) fault("misaligned", describe_shared(offset), " is not aligned to ", alignment, " bytes");
+  return {owner == rank ? this : &cluster.ctas[owner], offset};
+}
+
+Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
+    : launch(launch), program(launch.program), index(unflatten(number, launch.clusters)), timing(Timing(launch.request.seed % 3)) {
+  const Request& request = launch.request;
+  starting_registers = registers_at_launch(launch);
+  steps_allowed = request.step_limit;
+  u32 per_block = launch.warps_per_block();
+  for (u32 rank = 0; rank < storage.blocks.size(); rank++) {
+    Dim3 at = unflatten(rank, request.cluster);
+    for (u32 axis = 0; axis < 3; axis++) at[axis] += index[axis] * request.cluster[axis];
+    Cta& cta = ctas.emplace_back(*this, storage.blocks[rank], rank, at);
+    u64 block = at[0] + u64(request.grid[0]) * (at[1] + u64(request.grid[1]) * at[2]);
+    for (u32 n = 0; n < per_block; n++) {
+      size_t slot = size_t(rank * per_block + n) * program.slots;
+      warps.emplace_back(cta, n, &storage.regs[slot], &storage.marks[slot], request.counts + (block * per_block + n) * UNITS);
+    }
+    cta.live_warps = per_block;
+  }
+  live_warps = warps.size();
+  agents = 2 * warps.size();
+}
+
+u32 Cluster::new_agent() {
+  if (agents == MOST_AGENTS) fault("unsupported", "a cluster with this many mbarriers and issuing threads is not emulated");
+  return agents++;
+}
+
+void Cluster::blame(const Fault& cause, u32 warp, const Inst& inst) const {
+  throw BlamedFault{{cause.kind, cat(warps[warp].name(), ", ", program.where(inst), ": ", cause.message)}};
+}
+
+void Cluster::happen(const Pending& operation) {
+  try {
+    operation.happen(operation);
+  } catch (const BlamedFault&) {
+    throw;
+  } catch (const Fault& cause) {
+    blame(cause, operation.by.warp, *operation.by.inst);
+  }
+}
+
+void Cluster::finish(Queue& queue, u32 number) {
+  for (; queue.done < number; queue.done++) {
+    happen(queue.pending.front());
+    queue.pending.pop_front();
+  }
+}
+
+// Lets one outstanding operation happen, if there is any.
+bool Cluster::advance() {
+  u32 choices = unordered.size();
+  for (Queue* queue : queues) choices += queue->done < queue->issued;
+  if (!choices) return false;
+  u32 choice = launch.random.below(choices);
+  for (Queue* queue : queues)
+    if (queue->done < queue->issued && !choice--) return finish(*queue, queue->done + 1), true;
+  std::swap(unordered[choice], unordered.back());
+  happen(unordered.back());
+  unordered.pop_back();
+  return true;
+}
+
+// The warp of highest priority that can run does, so some warps get as far ahead as their barriers let them.
+Warp* Cluster::choose_warp() {
+  Warp* best = nullptr;
+  for (Warp& warp : warps)
+    if (warp.alive && (!best || warp.priority > best->priority) && warp.can_run()) best = &warp;
+  return best;
+}
+
+void Cluster::run() {
+  Random& random = launch.random;
+  u32 patience = 16 << random.below(3) * 3;  // How many slices a warp's priority lasts, on average.
+  while (live_warps) {
+    if (timing == Timing::Random)
+      while (!random.below(3) && advance()) {}
+    if (Warp* warp = choose_warp()) {
+      warp->run_slice();
+      if (!random.below(patience)) warp->priority = random.next();
+    } else if (!advance()) {
+      report_stall();
+    }
+    if (steps > steps_allowed)
+      fault("step_limit", "no end after ", launch.request.step_limit, " steps: ", positions());
+  }
+  while (advance()) {}
+  check_exits();
+}
+
+string Cluster::positions() const {
+  string text;
+  for (const Cta& cta : ctas) {
+    vector<std::pair<string, vector<u32>>> alike;
+    for (const Warp& warp : warps) {
+      if (&warp.cta != &cta) continue;
+      vector<Path> paths = warp.parked;
+      if (warp.path.lanes) paths.push_back(warp.path);
+      string state = warp.alive ? "" : "exited";
+      for (const Path& path : paths) {
+        state += cat(state.empty() ? "" : " and ", paths.size() > 1 ? cat("lanes ", Hex{path.lanes}, " ") : "");
+        if (path.wait) state += cat("in ", program.where(*path.wait->inst), " waiting for ", path.wait->reason());
+        else state += cat("at ", program.where(program.code[path.pc]), path.gathering ? " waiting for other lanes" : "");
+      }
+      auto same = std::find_if(alike.begin(), alike.end(), [&](const auto& entry) { return entry.first == state; });
+      if (same == alike.end()) alike.push_back({state, {warp.index}});
+      else same->second.push_back(warp.index);
+    }
+    text += cat(text.empty() ? "in " : ". In ", cta.name(), ": ");
+    for (const auto& [state, indices] : alike)
+      text += cat(&state == &alike[0].first ? "" : "; ", indices.size() > 1 ? "warps " : "warp ", ranges(indices), " ", state);
+  }
+  return text;
+}
+
+void Cluster::report_stall() const {
+  string kind = "deadlock";
+  for (const Warp& warp : warps)
+    if (warp.alive && warp.path.wait && warp.path.wait->kind != string_view("deadlock")) kind = warp.path.wait->kind;
+  fault(kind.c_str(), "no warp can go on: ", positions());
+}
+
+// A block's memory goes to another when it exits, so every access to it must be complete by then.
+void Cluster::check_exits() {
+  for (Cta& cta : ctas) {
+    Epoch exit{&program.code.back(), 0, 0, u16(cta.rank * launch.warps_per_block())};
+    Access release(cta, cta.memory.shared_shadow, cta.at_exit, exit, Write | Release);
+    for (u32 cell = 0; cell < cta.memory.shared_shadow.size(); cell++) release.touch(cell, 0xffff);
+    for (auto [column, allocation] : cta.allocations)
+      if (launch.is_new(allocation.by, exit.inst))
+        launch.report("leak", cat(cta.name(), " never frees the ", allocation.columns, " columns of tensor memory from ",
+                                  program.where(*allocation.by)));
+  }
+}
+
+void Cluster::note_undefined_read(Epoch by) {
+  if (undefined_reads.size() == MOST_UNDEFINED_READS) return;
+  for (Epoch known : undefined_reads)
+    if (known.inst == by.inst) return;
+  undefined_reads.push_back(by);
+}
+
+void Cluster::report_undefined_output(Epoch by, u64 address) {
+  if (!launch.is_new(by.inst, nullptr)) return;
+  string origins;
+  for (Epoch read : undefined_reads)
+    origins += cat(origins.empty() ? "" : "; ", warps[read.warp].name(), ", ", program.where(*read.inst));
+  launch.report("uninitialized",
+                cat(warps[by.warp].name(), ", ", program.where(*by.inst), ": the value for global address ", Hex{address},
+                    origins.empty() ? " comes from a register that nothing wrote"
+                                    : " comes from memory or a register that nothing wrote. The first reads of such memory: ",
+                    origins));
+}

@@ -1,0 +1,59 @@
+// One launch: its shape, its global memory and what has been found so far.
+#pragma once
+
+#include "program.h"
+
+using Dim3 = std::array<u32, 3>;
+inline u64 volume(const Dim3& size) { return u64(size[0]) * size[1] * size[2]; }
+inline Dim3 unflatten(u64 index, const Dim3& size) {
+  return {u32(index % size[0]), u32(index / size[0] % size[1]), u32(index / size[0] / size[1])};
+}
+
+// These two are filled in by core.py.
+struct Buffer {
+  const char* name;
+  u64 address;
+  u8* data;
+  u64 span;
+  // A strided view owns only runs of `run` bytes, placed by `rank` sizes and byte strides, largest stride first.
+  u64 run, rank, sizes[8], strides[8];
+
+  bool holds(u64 offset, u64 size) const;
+};
+
+struct Request {
+  const char* ptx;
+  u64 ptx_size;
+  Dim3 grid, block, cluster;
+  u32 dynamic_shared;
+  const u8* params;  // One after another, with no padding.
+  const u32* param_sizes;
+  u64 param_count;
+  const Buffer* buffers;
+  u64 buffer_count, seed, step_limit;
+  u64* counts;  // Blocks x warps x UNITS. If null, the launch is only validated.
+};
+
+struct Launch {
+  const Request& request;
+  const Program& program;
+  vector<u8> params;
+  Random random;
+  Dim3 clusters;
+  u64 next_cluster = 0;
+  vector<Fault> findings;
+
+  Launch(const Request& request, const Program& program);
+  void run();
+  u32 threads() const { return volume(request.block); }
+  u32 warps_per_block() const { return (threads() + WARP - 1) / WARP; }
+  u8* global(u64 address, u64 size);
+
+  // Whether this pair of instructions has yet to be reported, while there is room for findings.
+  bool is_new(const Inst* first, const Inst* second);
+  void report(const string& kind, const string& message) { findings.push_back({kind, message}); }
+
+ private:
+  std::set<std::pair<const Inst*, const Inst*>> reported;
+  void validate() const;
+};

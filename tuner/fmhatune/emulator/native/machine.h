@@ -1,0 +1,275 @@
+// The state of one cluster of thread blocks while it runs. Clusters run one after another.
+#pragma once
+
+#include "launch.h"
+#include "shadow.h"
+
+struct Cluster;
+
+constexpr u32 TMEM_LANES = 128, TMEM_COLUMNS = 512;
+constexpr u8 POISON = 0xff;  // Fills memory that nothing has written: a NaN in every format.
+
+// Generic addresses of the spaces other than global lie in windows that no buffer can have.
+constexpr u32 WINDOW_SHIFT = 60;
+inline u64 window(Space space) {
+  return u64(space == Space::Shared || space == Space::Cluster ? 1 : space == Space::Param ? 2 : space == Space::Local ? 3 : 0)
+         << WINDOW_SHIFT;
+}
+
+// An operation that has been issued and has yet to happen.
+struct Pending {
+  Epoch by;
+  Clock clock;  // What its issuer could see.
+  std::function<void(const Pending&)> happen;
+};
+
+// Asynchronous operations that happen in the order of their issue, numbered from 1.
+struct Queue {
+  u32 agent = NONE, issued = 0, done = 0;
+  std::deque<Pending> pending;
+};
+
+// The numbers of the last operations of the most recent commit groups.
+struct Groups {
+  static constexpr u32 KEPT = 64;
+  vector<u32> ends;
+
+  void commit(u32 last) {
+    if (ends.size() > KEPT) ends.erase(ends.begin());
+    ends.push_back(last);
+  }
+  u32 all_but(u32 recent) const { return recent < ends.size() ? ends[ends.size() - 1 - recent] : 0; }
+};
+
+// Asynchronous copies. Each thread commits and waits for its own.
+struct CopyGroups {
+  Queue queue;
+  u32 last[WARP] = {};
+  Groups groups[WARP];
+};
+
+struct Mbarrier {
+  u32 agent = NONE;
+  u32 time = 1;  // Of its agent. It grows with each phase, and across initialisations.
+  u32 phase = 0, expected = 0, pending = 0;
+  i64 bytes = 0;
+  Clock arriving, completed;
+};
+
+// A barrier that counts warps: one of a block's 16 named ones, or the cluster's.
+struct Meeting {
+  struct Round {
+    Clock clock;
+    u32 arrived = 0, expected = 0, votes = 0, voters = 0;  // `expected` is 0 for all that have not exited.
+    bool over = false;
+  };
+  std::shared_ptr<Round> round = std::make_shared<Round>();
+
+  void finish_if_full(u32 live_threads) {
+    if (!round->arrived || round->arrived < (round->expected ? round->expected : live_threads)) return;
+    round->over = true;
+    round = std::make_shared<Round>();
+  }
+};
+
+struct Wait {
+  const char* kind;  // Of the finding, if it never ends.
+  const Inst* inst;
+  std::function<bool()> over;  // Finishes the instruction's work when it gives true.
+  std::function<string()> reason;
+};
+
+// Lanes of a warp that are at the same instruction.
+struct Path {
+  u32 pc = 0, lanes = 0;
+  bool gathering = false;  // Its next instruction needs lanes that are elsewhere.
+  std::shared_ptr<Wait> wait;
+};
+
+// What is known about a register slot besides its value.
+struct Mark {
+  u32 undefined;    // The lanes whose value comes from memory or registers that nothing wrote.
+  u32 written_by;   // The number of the wgmma or tcgen05.ld that last had it as a destination.
+  u32 read_by;      // The number of the wgmma that last had it as A.
+  u32 last_access;  // The count of wgmma fences before the last ordinary access, plus one.
+};
+
+struct Poll {
+  const Inst* inst;
+  const Mbarrier* barrier;
+  u32 time;
+  u64 at;
+};
+
+struct Warp {
+  Cluster& cluster;
+  Cta& cta;
+  u32 id, index;  // In the cluster, and in the block.
+  Lanes* regs;
+  Mark* marks;
+  u64* counts;
+  u32 alive = 0;
+  Path path;
+  vector<Path> parked;
+  Clock clock, fenced;  // `fenced` is the clock at the last fence, which is all that a relaxed arrival publishes.
+  vector<Poll> polls;
+  vector<u8> local, local_undefined;
+  Queue results;  // wgmma or tcgen05.ld: whatever writes registers asynchronously.
+  Queue tensor_stores;
+  std::map<u32, Queue> tensor_mmas;  // By issuing lane.
+  Groups wgmma_groups;
+  CopyGroups bulk_copies, small_copies;
+  u32 wgmma_fences = 0, results_seen = 0, register_limit = 0;
+  std::shared_ptr<Meeting::Round> cluster_round;
+  u64 priority = 0;
+
+  Warp(Cta& cta, u32 index, Lanes* regs, Mark* marks, u64* counts);
+  string name() const;
+  bool can_run();
+  void run_slice();
+
+  void put(u32 slot, const Lanes& values, u32 undefined, u32 lanes) {
+    Lanes& to = regs[slot];
+    if (lanes == ALL) {
+      to = values;
+    } else {
+      for (u32 lane = 0; lane < WARP; lane++) to[lane] = lanes & LANE_BIT[lane] ? values[lane] : to[lane];
+    }
+    marks[slot].undefined = (marks[slot].undefined & ~lanes) | (undefined & lanes);
+  }
+  void fill(u32 slot, u32 value, u32 undefined, u32 lanes) {
+    Lanes values;
+    std::fill_n(values.v, WARP, value);
+    put(slot, values, undefined, lanes);
+  }
+  u32 undefined(u32 slot) const { return marks[slot].undefined; }
+  u64 wide(u32 slot, u32 lane) const { return regs[slot][lane] | u64(regs[slot + 1][lane]) << 32; }
+  u64 address(const AddressOperand& operand, u32 lane) const {
+    return operand.wide ? wide(operand.slot, lane) + operand.offset : u32(regs[operand.slot][lane] + operand.offset);
+  }
+  u32 uniform(u32 slot, u32 lanes) const;  // The value that all these lanes must share.
+
+  Epoch now(const Inst& inst) const { return {&inst, clock[id], u16(id), u16(id)}; }
+  void tick() { clock.raise(id, clock[id] + 1); }
+  void publish(Clock& to) { to.join(clock), tick(); }
+  void block(Wait wait);
+
+  u32 issue(Queue& queue, const Inst& inst, std::function<void(const Pending&)> happen);
+  void issue_unordered(const Inst& inst, std::function<void(const Pending&)> happen);
+  void await(Queue& queue, u32 number);
+  void await_results(u32 number) { await(results, number), results_seen = std::max(results_seen, number); }
+
+ private:
+  bool choose_path();
+  bool gathered(const Inst& inst, u32 lanes);
+  void watch_registers(const Inst& inst);
+  u32 special_register(u32 which, u32 lane) const;
+};
+
+// A place in the shared memory of some block of the cluster.
+struct SharedPlace {
+  Cta* cta;
+  u32 offset;
+};
+
+struct BlockMemory {
+  vector<u8> shared, shared_undefined;
+  vector<Lanes> tensor;          // A cell is 32 lanes of a column: column * 4 + quarter.
+  vector<u32> tensor_undefined;  // For each cell.
+  Shadow shared_shadow, tensor_shadow;
+};
+
+struct Cta {
+  Cluster& cluster;
+  BlockMemory& memory;
+  u32 rank;
+  Dim3 index;
+  u32 live_warps = 0;
+  std::unordered_map<u32, Mbarrier> mbarriers;
+  Meeting named_barriers[16];
+  u32 free_registers = 0;  // For each thread of one warp.
+  struct Allocation {
+    u32 columns;
+    const Inst* by;
+  };
+  std::map<u32, Allocation> allocations;  // Of tensor memory, by first column.
+  u32 allocated_units = 0;                // A bit for each 32 columns.
+  u32 last_allocation = TMEM_COLUMNS, paired_operations = 0;
+  bool may_allocate = true;
+  Clock at_exit;
+
+  Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index);
+  string name() const { return cat("block (", index[0], ", ", index[1], ", ", index[2], ")"); }
+  string describe_shared(u32 offset) const;
+  Cta& peer();
+
+  // `space` is Shared, Cluster or Generic.
+  SharedPlace locate(Space space, u64 address, u32 size, u32 alignment);
+  void check_shared(u64 offset, u32 size) const {
+    if (offset < SHARED_START || offset + size > memory.shared.size()) outside_shared(offset, size);
+  }
+  void check_tensor(u32 column, u32 columns) const;
+  void write_shared(u32 offset, const void* data, u32 size) {
+    memcpy(&memory.shared[offset], data, size);
+    memset(&memory.shared_undefined[offset], 0, size);
+  }
+
+ private:
+  [[noreturn]] void outside_shared(u64 offset, u32 size) const;
+};
+
+// The large arrays, kept from one cluster to the next.
+struct Storage {
+  std::unique_ptr<Lanes[]> regs;
+  vector<Mark> marks;
+  vector<BlockMemory> blocks;
+
+  explicit Storage(const Launch& launch);
+};
+
+enum class Timing { Random, Late, Early };
+
+struct Cluster {
+  Launch& launch;
+  const Program& program;
+  Dim3 index;
+  Timing timing;
+  std::deque<Cta> ctas;
+  std::deque<Warp> warps;
+  Meeting barrier;
+  u32 live_warps = 0, agents = 0, starting_registers = 0, cta_group = 0;
+  u64 steps = 0, steps_allowed;
+  bool cancel_failed = false;
+  vector<Queue*> queues;
+  vector<Pending> unordered;
+  vector<Epoch> undefined_reads;
+  std::unordered_map<const u8*, Clock> flags;  // What has been released through each word of memory.
+
+  Cluster(Launch& launch, Storage& storage, u64 number);
+  void run();
+
+  u32 new_agent();
+  void use_cta_group(u32 group);
+  // Stands for those accesses of a warp that a proxy fence has followed.
+  u32 fenced_agent(u32 warp) const { return warps.size() + warp; }
+  void finish(Queue& queue, u32 number);
+  void happen(const Pending& operation);
+  bool advance();
+  [[noreturn]] void blame(const Fault& cause, u32 warp, const Inst& inst) const;
+  void note_undefined_read(Epoch by);
+  void report_undefined_output(Epoch by, u64 address);
+
+ private:
+  Warp* choose_warp();
+  string positions() const;
+  [[noreturn]] void report_stall() const;
+  void check_exits();
+};
+
+// A fault whose message already names the warp and the instruction.
+struct BlamedFault : Fault {};
+
+// Signals that an asynchronous operation sends to an mbarrier.
+Epoch landing_epoch(SharedPlace barrier, const Pending& operation);
+void complete_bytes(SharedPlace barrier, const Pending& operation, u32 bytes);
+void arrive_after(SharedPlace barrier, const Pending& operation);

@@ -1,0 +1,73 @@
+// Cluster launch control: a running cluster takes over the work of one that has not started.
+#include "decoder.h"
+#include "machine.h"
+
+namespace {
+
+// The response is opaque to a kernel. Here it is the first block's index, then whether there was one.
+constexpr u32 CANCELLED_WORD = 3;
+
+void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
+  Cluster& cluster = warp.cluster;
+  Launch& launch = cluster.launch;
+  for (u32 lane : Bits{lanes}) {
+    u32 offset = warp.cta.locate(inst.space, warp.address(inst.address[0], lane), 16, 16).offset;
+    u32 barrier = warp.cta.locate(inst.space, warp.address(inst.address[1], lane), 8, 8).offset;
+    std::array<u32, 4> response{};
+    // A request may fail while clusters remain, as it does when the GPU has more urgent work.
+    cluster.cancel_failed |= launch.next_cluster == volume(launch.clusters) || !launch.random.below(8);
+    if (!cluster.cancel_failed) {
+      Dim3 index = unflatten(launch.next_cluster++, launch.clusters);
+      for (u32 axis = 0; axis < 3; axis++) response[axis] = index[axis] * launch.request.cluster[axis];
+      response[CANCELLED_WORD] = 1;
+      cluster.steps_allowed = cluster.steps + launch.request.step_limit;
+    }
+    for (Cta& cta : cluster.ctas) {
+      if (!inst.arg[0] && &cta != &warp.cta) continue;
+      warp.issue_unordered(inst, [=, &cta](const Pending& operation) {
+        Epoch by = landing_epoch({&cta, barrier}, operation);
+        Access(cta, cta.memory.shared_shadow, operation.clock, by, Async | Write).touch_bytes(offset, 16);
+        cta.write_shared(offset, response.data(), 16);
+        complete_bytes({&cta, barrier}, operation, 16);
+      });
+    }
+  }
+}
+
+void run_query_cancel(Warp& warp, const Inst& inst, u32 lanes) {
+  for (u32 n = 0; n < inst.out.size(); n++) {
+    u32 slot = inst.in[0] + inst.arg[0] + n;
+    warp.put(inst.out[n], warp.regs[slot], warp.undefined(slot), lanes);
+  }
+}
+
+}  // namespace
+
+bool decode_launch_control(Decoder& d) {
+  if (d.mnemonic != "clusterlaunchcontrol") return false;
+  Inst& inst = d.inst;
+  d.need("b128");
+  if (d.take("try_cancel")) {
+    d.need("async"), d.need("mbarrier::complete_tx::bytes");
+    inst.space = d.take("shared::cta") ? Space::Shared : Space::Generic;
+    inst.arg[0] = d.take("multicast::cluster::all");
+    inst.address[0] = d.address();
+    inst.address[1] = d.address();
+    inst.run = run_try_cancel;
+    inst.yields = true;
+    return true;
+  }
+  d.need("query_cancel");
+  int word = d.pick({"get_first_ctaid::x", "get_first_ctaid::y", "get_first_ctaid::z", "is_canceled"});
+  if (word == CANCELLED_WORD) {
+    d.need("pred"), d.dest(PRED);
+  } else {
+    if (word < 0) d.need("get_first_ctaid"), d.need("v4");
+    d.need("b32");
+    d.require(d.dests(B32) == (word < 0 ? 4 : 1));
+  }
+  d.source(B128);
+  inst.arg[0] = std::max(word, 0);
+  inst.run = run_query_cancel;
+  return true;
+}

@@ -1,0 +1,300 @@
+// Loads, stores and atomics, and ldmatrix and stmatrix.
+#include <optional>
+
+#include "decoder.h"
+#include "half.h"
+#include "machine.h"
+
+namespace {
+
+enum MemoryArg { ElementBytes, SignExtends, SlotsEach, Ordering, Operation, OperandKind };
+enum MatrixArg { Transposed };
+enum OrderingBit { Strong = 1, Acquires = 2, Releases = 4 };
+
+// Counts the passes beyond the fewest that shared memory's 32 banks need for one instruction.
+class BankCounter {
+ public:
+  // Accesses of 8 or 16 bytes are served a half or a quarter of a warp at a time.
+  explicit BankCounter(u32 size) : size(std::max(size, 4u)) {}
+
+  void add(u32 lane, u32 offset) { units[lane] = offset >> std::countr_zero(size), used |= 1u << lane; }
+
+  u32 conflicts() const {
+    u32 together = std::max(128 / size, 1u), extra = 0;
+    for (u32 first = 0; first < WARP; first += together) {
+      u32 in_bank[WARP] = {}, passes = 1;  // The lanes that want distinct words of each bank.
+      for (u32 lane : Bits{used & low_bits(together) << first}) {
+        u32& rivals = in_bank[units[lane] & (together - 1)];
+        bool shared = false;
+        for (u32 rival : Bits{rivals}) shared |= units[rival] == units[lane];
+        if (!shared) rivals |= 1u << lane, passes = std::max<u32>(passes, std::popcount(rivals));
+      }
+      extra += passes - 1;
+    }
+    return extra;
+  }
+
+ private:
+  u32 size, used = 0, units[WARP];
+};
+
+// One instruction's accesses, lane by lane, in whichever space each address lies.
+class LaneAccess {
+ public:
+  struct Place {
+    u8 *data, *undefined;  // Global memory and parameters are always defined, and have no second pointer.
+    u64 address;
+  };
+
+  LaneAccess(Warp& warp, const Inst& inst, u32 size, int touch) : warp(warp), inst(inst), size(size), touch(touch), banks(size) {}
+  ~LaneAccess() {
+    if (owner) warp.counts[BankConflicts] += banks.conflicts();
+  }
+
+  Place at(u32 lane) {
+    u64 address = warp.address(inst.address[0], lane);
+    if (warp.undefined(inst.address[0].slot) >> lane & 1) fault("uninitialized", "lane ", lane, "'s address comes from nothing that was written");
+    Space space = inst.space;
+    if (space == Space::Generic) {
+      space = Space::Global;
+      for (Space other : {Space::Cluster, Space::Param, Space::Local})
+        if ((address ^ window(other)) >> 32 == 0) space = other;
+      address -= window(space);
+    }
+    if (space == Space::Shared || space == Space::Cluster) return shared(lane, warp.cta.locate(space, address, size, size));
+    if (address & (size - 1)) fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", size, " bytes");
+    Launch& launch = warp.cluster.launch;
+    if (space == Space::Global) return warp.counts[GlobalBytes] += size, Place{launch.global(address, size), nullptr, address};
+    u64 limit = space == Space::Param ? launch.params.size() : warp.local.size() / WARP;
+    if (address >= limit || size > limit - address || (space == Space::Param && touch & Write))
+      fault("bounds", "lane ", lane, " cannot access byte ", address, " of ", space == Space::Param ? "the parameters" : "local memory");
+    if (space == Space::Param) return {&launch.params[address], nullptr, address};
+    return {&warp.local[lane * limit + address], &warp.local_undefined[lane * limit + address], address};
+  }
+
+ private:
+  Warp& warp;
+  const Inst& inst;
+  u32 size;
+  int touch;
+  BankCounter banks;
+  Cta* owner = nullptr;
+  std::optional<Access> access;
+
+  Place shared(u32 lane, SharedPlace place) {
+    BlockMemory& memory = place.cta->memory;
+    if (owner != place.cta) access.emplace(*(owner = place.cta), memory.shared_shadow, warp.clock, warp.now(inst), touch | (inst.arg[Ordering] ? Atomic : 0));
+    access->touch_bytes(place.offset, size);
+    banks.add(lane, place.offset);
+    warp.counts[SharedBytes] += size;
+    return {&memory.shared[place.offset], &memory.shared_undefined[place.offset], place.offset};
+  }
+};
+
+bool any_set(const u8* flags, u32 size) {
+  if (!flags) return false;
+  return size == 4 ? load<u32>(flags) : std::any_of(flags, flags + size, [](u8 flag) { return flag; });
+}
+
+// A flag in memory passes on what its writers had released. Reading it acquires that at once, without waiting for a fence.
+void synchronise(Warp& warp, const Inst& inst, const u8* flag, bool reads, bool writes) {
+  auto& flags = warp.cluster.flags;
+  if (auto found = flags.find(flag); reads && found != flags.end()) warp.clock.join(found->second);
+  if (writes) flags[flag].join(inst.arg[Ordering] & Releases ? warp.clock : warp.fenced);
+}
+
+void run_load(Warp& warp, const Inst& inst, u32 lanes) {
+  u32 bytes = inst.arg[ElementBytes], slots = inst.arg[SlotsEach], count = inst.out.size();
+  Lanes result[8];
+  u32 undefined[8] = {}, any_undefined = 0;
+  LaneAccess access(warp, inst, bytes * count, Read);
+  // A parameter named outright is the same for every lane.
+  bool same = inst.space == Space::Param && inst.reads.empty();
+  for (u32 lane : Bits{same ? 1 : lanes}) {
+    auto [data, flags, address] = access.at(lane);
+    if (inst.arg[Ordering]) synchronise(warp, inst, data, true, false);
+    for (u32 n = 0; n < count; n++, data += bytes) {
+      u32 words[4] = {};
+      if (bytes == 4) words[0] = load<u32>(data);
+      else memcpy(words, data, bytes);
+      if (inst.arg[SignExtends] && bytes < 8) {
+        words[0] = i32(words[0] << (32 - 8 * bytes)) >> (32 - 8 * bytes);
+        words[1] = i32(words[0]) >> 31;
+      }
+      for (u32 slot = 0; slot < slots; slot++) result[n * slots + slot][lane] = words[slot];
+      if (flags && any_set(flags + n * bytes, bytes)) any_undefined = undefined[n] |= 1u << lane;
+    }
+  }
+  for (u32 n = 0; n < count * slots; n++) {
+    if (same) warp.fill(inst.writes[n], result[n][0], 0, lanes);
+    else warp.put(inst.writes[n], result[n], undefined[n / slots], lanes);
+  }
+  if (any_undefined) warp.cluster.note_undefined_read(warp.now(inst));
+}
+
+void run_store(Warp& warp, const Inst& inst, u32 lanes) {
+  u32 bytes = inst.arg[ElementBytes], part = std::min(bytes, 4u);
+  LaneAccess access(warp, inst, bytes * inst.arg[SlotsEach], Write);
+  for (u32 lane : Bits{lanes}) {
+    auto [data, flags, address] = access.at(lane);
+    if (inst.arg[Ordering]) synchronise(warp, inst, data, false, true);
+    for (u32 n = 0, offset = 0; n < inst.arg[SlotsEach]; n++) {
+      for (u32 slot = inst.in[n]; offset < (n + 1) * bytes; slot++, offset += part) {
+        u32 undefined = (warp.undefined(slot) >> lane & 1) * 0x01010101;
+        auto write = [&](u8* to, u32 value) { part == 4 ? memcpy(to, &value, 4) : memcpy(to, &value, part); };
+        write(data + offset, warp.regs[slot][lane]);
+        if (flags) write(flags + offset, undefined);
+        else if (undefined) warp.cluster.report_undefined_output(warp.now(inst), address + offset);
+      }
+    }
+  }
+  if (inst.arg[Ordering]) warp.tick();
+}
+
+enum AtomicOperation { Add, Min, Max, And, Or, Xor, Exchange, Increment, Decrement, CompareAndSwap };
+
+u64 atomic_result(const Inst& inst, u64 old, u64 value, u64 replacement) {
+  u64 bias = inst.arg[OperandKind] == Type::Signed ? 1ull << (8 * inst.arg[ElementBytes] - 1) : 0;
+  switch (inst.arg[Operation]) {
+    case Add:
+      if (inst.arg[OperandKind] != Type::Float) return old + value;
+      return bit_cast<u32>(flushed(flushed(bit_cast<float>(u32(old))) + flushed(bit_cast<float>(u32(value)))));
+    case Min: return (old ^ bias) < (value ^ bias) ? old : value;
+    case Max: return (old ^ bias) > (value ^ bias) ? old : value;
+    case And: return old & value;
+    case Or: return old | value;
+    case Xor: return old ^ value;
+    case Exchange: return value;
+    case Increment: return old >= value ? 0 : old + 1;
+    case Decrement: return !old || old > value ? value : old - 1;
+    default: return old == value ? replacement : old;
+  }
+}
+
+void run_atomic(Warp& warp, const Inst& inst, u32 lanes) {
+  u32 bytes = inst.arg[ElementBytes], undefined = 0;
+  Lanes result[2] = {};
+  LaneAccess access(warp, inst, bytes, Write);
+  for (u32 lane : Bits{lanes}) {
+    auto [data, flags, address] = access.at(lane);
+    auto operand = [&](u32 slot) { return bytes == 8 ? warp.wide(slot, lane) : warp.regs[slot][lane]; };
+    synchronise(warp, inst, data, !inst.out.empty(), true);
+    u64 old = bytes == 8 ? load<u64>(data) : load<u32>(data);
+    u64 updated = atomic_result(inst, old, operand(inst.in[0]), operand(inst.in.back()));
+    memcpy(data, &updated, bytes);
+    result[0][lane] = u32(old), result[1][lane] = old >> 32;
+    bool was_undefined = any_set(flags, bytes), given_undefined = warp.undefined(inst.in[0]) >> lane & 1;
+    undefined |= was_undefined << lane;
+    if (flags) memset(flags, given_undefined || (was_undefined && inst.arg[Operation] != Exchange), bytes);
+    else if (given_undefined) warp.cluster.report_undefined_output(warp.now(inst), address);
+  }
+  if (undefined) warp.cluster.note_undefined_read(warp.now(inst));
+  for (u32 n = 0; n < inst.writes.size(); n++) warp.put(inst.writes[n], result[n], undefined, lanes);
+  warp.tick();
+}
+
+// Lane 8n + r gives the address of row r of matrix n. Lane t holds elements 2 (t % 4) and the next of row t / 4.
+template <bool STORES>
+void run_matrix(Warp& warp, const Inst& inst, u32 lanes) {
+  if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
+  const vector<u32>& slots = STORES ? inst.in : inst.out;
+  LaneAccess access(warp, inst, 16, STORES ? Write : Read);
+  LaneAccess::Place rows[WARP];
+  for (u32 row = 0; row < 8 * slots.size(); row++)
+    if (!(rows[row] = access.at(row)).undefined) fault("bounds", "lane ", row, "'s address is not in shared memory");
+  for (u32 n = 0; n < slots.size(); n++) {
+    u16 halves[2 * WARP];
+    memcpy(halves, &warp.regs[slots[n]], sizeof halves);
+    u32 undefined = STORES ? warp.undefined(slots[n]) : 0;
+    for (u32 element = 0; element < 2 * WARP; element++) {
+      u32 row = element / 8, column = element % 8;
+      if (inst.arg[Transposed]) std::swap(row, column);
+      u8 *data = rows[8 * n + row].data + 2 * column, *flags = rows[8 * n + row].undefined + 2 * column;
+      if (STORES) memcpy(data, halves + element, 2), flags[0] = flags[1] = undefined >> element / 2 & 1;
+      else halves[element] = load<u16>(data), undefined |= u32(flags[0] | flags[1]) << element / 2;
+    }
+    if (STORES) continue;
+    warp.put(slots[n], load<Lanes>(halves), undefined, ALL);
+    if (undefined) warp.cluster.note_undefined_read(warp.now(inst));
+  }
+}
+
+u32 decode_ordering(Decoder& d) {
+  constexpr u32 ORDERINGS[] = {0, 0, Strong, Strong, Strong | Acquires, Strong | Releases, Strong | Acquires | Releases};
+  d.pick({"cta", "cluster", "gpu", "sys"});
+  return ORDERINGS[d.pick({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"}) + 1];
+}
+
+void take_cache_hints(Decoder& d) {
+  d.take("nc"), d.pick({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+  d.pick({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"});
+  d.pick({"L2::evict_normal", "L2::evict_first", "L2::evict_last"}), d.pick({"L2::64B", "L2::128B", "L2::256B"});
+}
+
+void decode_load_or_store(Decoder& d) {
+  Inst& inst = d.inst;
+  take_cache_hints(d);
+  inst.arg[Ordering] = decode_ordering(d);
+  inst.yields = inst.arg[Ordering];
+  u32 count = 1 << (d.pick({"v2", "v4", "v8"}) + 1);
+  Type type = d.type();
+  d.require(type != PRED && count * type.bits <= 256, "this type");
+  inst.arg[ElementBytes] = type.bits / 8;
+  if (d.mnemonic == "st") {
+    inst.address[0] = d.address();
+    d.require(d.sources(type) == count);
+    inst.arg[SlotsEach] = count;
+    inst.run = run_store;
+    return;
+  }
+  const Operand& to = d.peek();
+  if (type.bits < 64 && d.slots_of(to.items.empty() ? to : to.items[0]) == 2) type.bits = 64;  // Filled by extension.
+  d.require(d.dests(type) == count && count * type.slots() <= 8);
+  inst.address[0] = d.address();
+  inst.arg[SignExtends] = type.kind == Type::Signed;
+  inst.arg[SlotsEach] = type.slots();
+  inst.run = run_load;
+  if (inst.space == Space::Param) inst.unit = Moves;
+}
+
+void decode_atomic(Decoder& d) {
+  Inst& inst = d.inst;
+  int operation = d.pick({"add", "min", "max", "and", "or", "xor", "exch", "inc", "dec", "cas"});
+  Type type = d.type();
+  d.require(operation >= 0 && (type.integer() ? type.bits == 32 || type.bits == 64 : type == F32 && operation == Add));
+  inst.arg[Ordering] = decode_ordering(d) | Strong;
+  inst.arg[Operation] = operation;
+  inst.arg[OperandKind] = type.kind;
+  inst.arg[ElementBytes] = type.bits / 8;
+  if (d.mnemonic == "atom") d.dest(type);
+  inst.address[0] = d.address();
+  d.source(type);
+  if (operation == CompareAndSwap) d.source(type);
+  inst.run = run_atomic;
+  inst.yields = true;
+}
+
+void decode_matrix(Decoder& d) {
+  Inst& inst = d.inst;
+  d.aligned(), d.need("m8n8"), d.need("b16");
+  int size = d.pick({"x1", "x2", "x4"});
+  inst.arg[Transposed] = d.take("trans");
+  bool stores = d.mnemonic == "stmatrix";
+  if (stores) inst.address[0] = d.address();
+  d.require(size >= 0 && (stores ? d.sources(B32) : d.dests(B32)) == 1u << size);
+  if (!stores) inst.address[0] = d.address();
+  inst.run = stores ? run_matrix<true> : run_matrix<false>;
+}
+
+}  // namespace
+
+bool decode_memory(Decoder& d) {
+  string_view name = d.mnemonic;
+  auto family = name == "ld" || name == "st" ? decode_load_or_store : name == "atom" || name == "red" ? decode_atomic
+                : name == "ldmatrix" || name == "stmatrix" ? decode_matrix : nullptr;
+  if (!family) return false;
+  d.inst.space = d.space();
+  family(d);
+  if (d.take("L2::cache_hint")) d.operand();
+  return true;
+}

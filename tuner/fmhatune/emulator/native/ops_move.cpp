@@ -1,0 +1,113 @@
+// Instructions that move bits between registers, or between address spaces.
+#include "lanewise.h"
+
+namespace {
+
+// in[n] goes to writes[n], slot by slot.
+void run_move(Warp& warp, const Inst& inst, u32 lanes) {
+  for (size_t n = 0; n < inst.writes.size(); n++) warp.put(inst.writes[n], warp.regs[inst.in[n]], warp.undefined(inst.in[n]), lanes);
+}
+
+// Parts of under 32 bits: arg[0] bits each.
+void run_pack(Warp& warp, const Inst& inst, u32 lanes) {
+  Lanes result[2] = {};
+  u32 bits = inst.arg[0];
+  for (u32 n = 0; n < inst.in.size(); n++)
+    for (u32 lane = 0; lane < WARP; lane++) result[n * bits / 32][lane] |= (warp.regs[inst.in[n]][lane] & low_bits(bits)) << n * bits % 32;
+  put_result(warp, inst, result, lanes);
+}
+
+void run_unpack(Warp& warp, const Inst& inst, u32 lanes) {
+  Lanes result[4];
+  u32 bits = inst.arg[0];
+  for (u32 n = 0; n < inst.out.size(); n++)
+    for (u32 lane = 0; lane < WARP; lane++) result[n][lane] = warp.regs[inst.in[0] + n * bits / 32][lane] >> n * bits % 32;
+  put_result(warp, inst, result, lanes);
+}
+
+// Time passes only as instructions run, so a wait with a time limit never reaches it by being blocked.
+void run_read_timer(Warp& warp, const Inst& inst, u32 lanes) {
+  u64 time = warp.cluster.steps >> inst.arg[0];
+  for (u32 slot : inst.writes) warp.fill(slot, u32(time), 0, lanes), time >>= 32;
+}
+
+void run_select(Warp& warp, const Inst& inst, u32 lanes) {
+  const Lanes& condition = warp.regs[inst.in[2]];
+  u32 first = ballot(condition);
+  for (u32 n = 0; n < inst.writes.size(); n++) {
+    u32 a = inst.in[0] + n, b = inst.in[1] + n;
+    Lanes result;
+    for (u32 lane = 0; lane < WARP; lane++) result[lane] = condition[lane] & 1 ? warp.regs[a][lane] : warp.regs[b][lane];
+    warp.put(inst.writes[n], result, warp.undefined(inst.in[2]) | (warp.undefined(a) & first) | (warp.undefined(b) & ~first), lanes);
+  }
+}
+
+void decode_mov(Decoder& d) {
+  static const std::set<string_view> TIMERS = {"%globaltimer", "%globaltimer_lo", "%globaltimer_hi", "%clock", "%clock_hi", "%clock64"};
+  Inst& inst = d.inst;
+  Type type = d.type();
+  const Operand &to = d.operand(), &from = d.operand();
+  inst.unit = Moves;
+  if (from.text.starts_with("%g") || from.text.starts_with("%cl")) {
+    if (TIMERS.contains(from.text)) {
+      d.dest(to, type);
+      inst.arg[0] = from.text.ends_with("_hi") ? 32 : 0;
+      inst.run = run_read_timer;
+      return;
+    }
+  }
+  bool unpacks = to.kind == Operand::List, packs = from.kind == Operand::List;
+  size_t parts = unpacks ? to.items.size() : packs ? from.items.size() : 1;
+  d.require(!(packs && unpacks) && (parts == 1 || ((parts == 2 || parts == 4) && type.bits / parts >= 8)));
+  Type part = parts == 1 ? type : Type{Type::Untyped, u32(type.bits / parts)};
+  if (unpacks) for (const Operand& item : to.items) d.dest(item, part);
+  else d.dest(to, type);
+  if (packs) for (const Operand& item : from.items) d.source(item, part);
+  else d.source(from, type);
+  if (parts > 1 && part.bits < 32) {
+    inst.arg[0] = part.bits;
+    inst.run = packs ? run_pack : run_unpack;
+    return;
+  }
+  vector<u32> slots;
+  for (u32 first : inst.in)
+    for (u32 n = 0; n < (packs ? part : type).slots(); n++) slots.push_back(first + n);
+  inst.in = inst.reads = slots;
+  inst.copies = true;
+  inst.run = run_move;
+}
+
+bool decode_cvta(Decoder& d) {
+  bool from_generic = d.take("to");
+  Space space = d.space();
+  d.require(space != Space::Generic);
+  d.need("u64");
+  u32 high = window(space) >> 32;
+  if (from_generic) lanewise(d, [](u64 address, Mode high) -> u64 { return address - (u64(high) << 32); }, high);
+  else lanewise(d, [](u64 address, Mode high) -> u64 { return address + (u64(high) << 32); }, high);
+  d.inst.unit = Moves;
+  return true;
+}
+
+template <class T>
+bool decode_rank_mapping(Decoder& d) {
+  if (d.mnemonic == "getctarank") return lanewise(d, [](T address) -> u32 { return u32(address) >> RANK_SHIFT; });
+  return lanewise(d, [](T address, u32 rank) -> T { return (address & ~(T(0xff) << RANK_SHIFT)) | std::min(rank, 0xffu) << RANK_SHIFT; });
+}
+
+}  // namespace
+
+bool decode_move(Decoder& d) {
+  if (d.mnemonic == "mov") return decode_mov(d), true;
+  if (d.mnemonic == "cvta") return decode_cvta(d);
+  if (d.mnemonic == "mapa" || d.mnemonic == "getctarank") {
+    d.take("shared::cluster");
+    return d.take("u64") ? decode_rank_mapping<u64>(d) : (d.need("u32"), decode_rank_mapping<u32>(d));
+  }
+  if (d.mnemonic != "selp") return false;
+  Type type = d.type();
+  d.dest(type), d.source(type), d.source(type), d.source(PRED);
+  d.inst.run = run_select;
+  d.inst.unit = Arithmetic;
+  return true;
+}

@@ -1,0 +1,231 @@
+// Blackwell's tensor memory: allocation, loads and stores.
+#include "decoder.h"
+#include "machine.h"
+
+namespace {
+
+enum TensorArg { Shape, SecondHalf };
+enum TensorShape { Shape32x32b, Shape16x64b, Shape16x128b, Shape16x256b, Shape16x32bx2 };
+
+constexpr u32 ALLOCATION_UNIT = 32;
+
+u32 units_of(u32 column, u32 columns) { return low_bits(columns / ALLOCATION_UNIT) << column / ALLOCATION_UNIT; }
+
+u32 column_count(Warp& warp, u32 slot, u32 lanes) {
+  u32 columns = warp.uniform(slot, lanes);
+  if (columns < ALLOCATION_UNIT || columns > TMEM_COLUMNS || !std::has_single_bit(columns))
+    fault("invalid", columns, " columns are not a power of two from 32 to 512");
+  return columns;
+}
+
+u32 free_column(const Cta& cta, u32 columns) {
+  for (u32 column = 0; column < TMEM_COLUMNS; column += columns)
+    if (!(cta.allocated_units & units_of(column, columns))) return column;
+  return NONE;
+}
+
+// With .cta_group::2, a warp of each block takes part, and the first to come may wait for the other.
+std::function<bool()> meet_peer(Warp& warp, const Inst& inst) {
+  warp.cluster.use_cta_group(inst.arg[0]);
+  if (inst.arg[0] == 1) return [] { return true; };
+  return [&peer = warp.cta.peer(), turn = ++warp.cta.paired_operations] { return peer.paired_operations >= turn; };
+}
+
+void run_allocate(Warp& warp, const Inst& inst, u32 lanes) {
+  Cta& cta = warp.cta;
+  u32 columns = column_count(warp, inst.in[0], lanes);
+  SharedPlace result = cta.locate(inst.space, warp.address(inst.address[0], first_lane(lanes)), 4, 4);
+  if (!cta.may_allocate) fault("invalid", "the block has given up its right to allocate tensor memory");
+  if (columns > cta.last_allocation) fault("invalid", "an allocation of ", columns, " columns follows a smaller one");
+  cta.last_allocation = columns;
+  warp.block({"deadlock", &inst, [=, met = meet_peer(warp, inst), &warp, &cta, &inst] {
+    u32 column = free_column(cta, columns);
+    if (column == NONE || !met()) return false;
+    cta.allocations[column] = {columns, &inst};
+    cta.allocated_units |= units_of(column, columns);
+    BlockMemory& memory = cta.memory;
+    memory.tensor.resize(TMEM_COLUMNS * 4);
+    memory.tensor_undefined.resize(TMEM_COLUMNS * 4);
+    memset(&memory.tensor[column * 4], POISON, columns * 4 * sizeof(Lanes));
+    std::fill_n(&memory.tensor_undefined[column * 4], columns * 4, ALL);
+    Access(*result.cta, result.cta->memory.shared_shadow, warp.clock, warp.now(inst), Write).touch_bytes(result.offset, 4);
+    result.cta->write_shared(result.offset, &column, 4);
+    return true;
+  }, [=, &cta] { return free_column(cta, columns) == NONE ? cat(columns, " free columns of tensor memory") : "its peer's tcgen05.alloc"; }});
+}
+
+void run_deallocate(Warp& warp, const Inst& inst, u32 lanes) {
+  Cta& cta = warp.cta;
+  u32 column = warp.uniform(inst.in[0], lanes), columns = column_count(warp, inst.in[1], lanes);
+  auto found = cta.allocations.find(column);
+  if (found == cta.allocations.end() || found->second.columns != columns)
+    fault("bounds", "no allocation of ", columns, " columns starts at tensor memory address ", Hex{column});
+  cta.allocations.erase(found);
+  cta.allocated_units &= ~units_of(column, columns);
+  Access release(cta, cta.memory.tensor_shadow, warp.clock, warp.now(inst), Write | Release);
+  for (u32 cell = column * 4; cell < (column + columns) * 4; cell++) release.touch(cell, ALL);
+  warp.block({"deadlock", &inst, meet_peer(warp, inst), [] { return string("its peer's tcgen05.dealloc"); }});
+}
+
+void run_relinquish(Warp& warp, const Inst& inst, u32) {
+  warp.cluster.use_cta_group(inst.arg[0]);
+  warp.cta.may_allocate = false;
+}
+
+// The rectangle of tensor memory that a warp loads or stores.
+struct Patch {
+  u32 shape, quarter, first_lane, column, columns, second_half;
+
+  Patch(Warp& warp, const Inst& inst, u32 lanes, u32 registers) : shape(inst.arg[Shape]), second_half(inst.arg[SecondHalf]) {
+    if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
+    u32 address = warp.uniform(inst.address[0].slot, ALL) + inst.address[0].offset, lane = address >> 16, height = shape == Shape32x32b ? 32 : 16;
+    quarter = warp.index % 4, first_lane = lane % WARP, column = address & 0xffff;
+    columns = shape == Shape32x32b || shape == Shape16x32bx2 ? registers : 2 * registers;
+    if (lane / WARP != quarter || lane % height)
+      fault("bounds", "tensor memory lanes ", lane, " to ", lane + height - 1, " are not this warp's, which are ", quarter * WARP, " to ", quarter * WARP + 31);
+    check(warp.cta);
+    warp.counts[TensorBytes] += registers * sizeof(Lanes);
+    warp.cluster.steps += registers / 4;
+  }
+
+  void check(const Cta& cta) const {
+    cta.check_tensor(column, columns);
+    if (shape == Shape16x32bx2) cta.check_tensor(column + second_half, columns);
+  }
+
+  void touch(Cta& cta, const Pending& operation, int kind) const {
+    Access access(cta, cta.memory.tensor_shadow, operation.clock, operation.by, kind);
+    u32 mask = shape == Shape32x32b ? ALL : 0xffffu << first_lane;
+    for (u32 n = 0; n < columns; n++) {
+      access.touch(cell(n), mask);
+      if (shape == Shape16x32bx2) access.touch(cell(n + second_half), mask);
+    }
+  }
+
+  u32 cell(u32 offset) const { return (column + offset) * 4 + quarter; }
+
+  // The cell, and the lane within it, of register `r` of thread `t`, for the shapes of 16 lanes.
+  std::pair<u32, u32> place(u32 r, u32 t) const {
+    switch (shape) {
+      case Shape16x64b: return {cell(2 * r + t / 2 % 2), first_lane + t / 4 + 8 * (t % 2)};
+      case Shape16x128b: return {cell(4 * (r / 2) + t % 4), first_lane + t / 4 + 8 * (r % 2)};
+      case Shape16x256b: return {cell(8 * (r / 4) + 2 * (t % 4) + r % 2), first_lane + t / 4 + 8 * (r / 2 % 2)};
+      default: return {cell(r + t / 16 * second_half), first_lane + t % 16};
+    }
+  }
+};
+
+void run_tensor_load(Warp& warp, const Inst& inst, u32 lanes) {
+  Patch patch(warp, inst, lanes, inst.out.size());
+  for (u32 slot : inst.out) warp.marks[slot].written_by = warp.results.issued + 1;
+  warp.issue(warp.results, inst, [patch, &warp, &inst](const Pending& operation) {
+    const BlockMemory& memory = warp.cta.memory;
+    patch.touch(warp.cta, operation, Read);
+    for (u32 r = 0; r < inst.out.size(); r++) {
+      Lanes& to = warp.regs[inst.out[r]];
+      u32 undefined = 0;
+      if (patch.shape == Shape32x32b) {
+        to = memory.tensor[patch.cell(r)];
+        undefined = memory.tensor_undefined[patch.cell(r)];
+      } else {
+        for (u32 thread = 0; thread < WARP; thread++) {
+          auto [cell, lane] = patch.place(r, thread);
+          to[thread] = memory.tensor[cell][lane];
+          undefined |= (memory.tensor_undefined[cell] >> lane & 1) << thread;
+        }
+      }
+      if ((warp.marks[inst.out[r]].undefined = undefined)) warp.cluster.note_undefined_read(operation.by);
+    }
+  });
+}
+
+void run_tensor_store(Warp& warp, const Inst& inst, u32 lanes) {
+  Patch patch(warp, inst, lanes, inst.in.size());
+  vector<std::pair<Lanes, u32>> registers;
+  registers.reserve(inst.in.size());
+  for (u32 slot : inst.in) registers.emplace_back(warp.regs[slot], warp.undefined(slot));
+  warp.issue(warp.tensor_stores, inst, [patch, registers = std::move(registers), &cta = warp.cta](const Pending& operation) {
+    BlockMemory& memory = cta.memory;
+    patch.touch(cta, operation, Write);
+    for (u32 r = 0; r < registers.size(); r++) {
+      const auto& [values, undefined] = registers[r];
+      if (patch.shape == Shape32x32b) {
+        memory.tensor[patch.cell(r)] = values;
+        memory.tensor_undefined[patch.cell(r)] = undefined;
+        continue;
+      }
+      for (u32 thread = 0; thread < WARP; thread++) {
+        auto [cell, lane] = patch.place(r, thread);
+        memory.tensor[cell][lane] = values[thread];
+        memory.tensor_undefined[cell] = (memory.tensor_undefined[cell] & ~(1u << lane)) | (undefined >> thread & 1) << lane;
+      }
+    }
+  });
+}
+
+void decode_tensor_access(Decoder& d, bool stores) {
+  Inst& inst = d.inst;
+  d.aligned(), d.need("b32");
+  int shape = d.pick({"32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"});
+  int repeats = d.pick({"x1", "x2", "x4", "x8", "x16", "x32", "x64", "x128"});
+  d.require(shape >= 0 && repeats >= 0, "this shape");
+  u32 registers = (shape == Shape16x128b ? 2 : shape == Shape16x256b ? 4 : 1) << repeats;
+  if (!stores) d.require(d.dests(B32) == registers, "this number of registers");
+  inst.address[0] = d.address();
+  if (shape == Shape16x32bx2) inst.arg[SecondHalf] = d.immediate() & 0xffff;
+  if (stores) d.require(d.sources(B32) == registers, "this number of registers");
+  inst.arg[Shape] = shape;
+  inst.run = stores ? run_tensor_store : run_tensor_load;
+}
+
+void decode_allocation(Decoder& d) {
+  Inst& inst = d.inst;
+  int kind = d.pick({"alloc", "dealloc", "relinquish_alloc_permit"});
+  d.require(kind >= 0, "this instruction");
+  d.aligned();
+  d.require((inst.arg[0] = d.cta_group()));
+  inst.yields = true;
+  inst.run = std::array{run_allocate, run_deallocate, run_relinquish}[kind];
+  if (kind == 2) return;
+  d.need("b32");
+  if (kind == 0) inst.space = d.take("shared::cta") ? Space::Shared : Space::Generic, inst.address[0] = d.address();
+  else d.source(B32);
+  d.source(B32);
+}
+
+}  // namespace
+
+void Cta::check_tensor(u32 column, u32 columns) const {
+  u32 first = column / ALLOCATION_UNIT, last = (column + columns - 1) / ALLOCATION_UNIT;
+  if (column + columns <= TMEM_COLUMNS && !(low_bits(last - first + 1) << first & ~allocated_units)) return;
+  fault("bounds", "tensor memory columns ", column, " to ", column + columns - 1, " are not among the ",
+        std::popcount(allocated_units) * ALLOCATION_UNIT, " that ", name(), " has allocated");
+}
+
+void Cluster::use_cta_group(u32 group) {
+  if (cta_group && cta_group != group) fault("invalid", "the kernel mixes .cta_group::1 and .cta_group::2");
+  cta_group = group;
+}
+
+bool decode_tensor_memory(Decoder& d) {
+  if (d.mnemonic != "tcgen05") return false;
+  Inst& inst = d.inst;
+  if (d.take("mma")) {
+    decode_tensor_mma(d);
+  } else if (d.take("commit")) {
+    decode_tensor_commit(d);
+  } else if (int stores = d.pick({"ld", "st"}); stores >= 0) {
+    decode_tensor_access(d, stores);
+  } else if (d.take("wait::ld")) {
+    d.aligned();
+    inst.run = [](Warp& warp, const Inst&, u32) { warp.await_results(warp.results.issued); };
+  } else if (d.take("wait::st")) {
+    d.aligned();
+    inst.run = [](Warp& warp, const Inst&, u32) { warp.await(warp.tensor_stores, warp.tensor_stores.issued); };
+  } else if (d.pick({"fence::before_thread_sync", "fence::after_thread_sync"}) >= 0) {
+    inst.run = run_fence;
+  } else {
+    decode_allocation(d);
+  }
+  return true;
+}
