@@ -67,7 +67,7 @@ def test_no_column_has_two_owners_but_p_inside_its_own_s():
         buffers = {}
         for name in "OSP":
             region = legal.columns(name)
-            for index in range(region.count):
+            for index in range(region.copies):
                 start = region.start + index * region.pitch
                 buffers[name, index] = set(range(start, start + region.size))
         assert max(map(max, buffers.values())) < legal.tmem_columns <= 512

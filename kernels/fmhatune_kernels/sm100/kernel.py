@@ -22,7 +22,7 @@ def _prepare(block: Block) -> None:
         for mapped in (arguments.q, arguments.k, arguments.v, arguments.o):
             cpasync.prefetch_descriptor(mapped.atom)
         for ring in block.plan.rings:
-            for tile in range(ring.count):
+            for tile in range(ring.copies):
                 block.channel(ring.name, tile).initialize(ring.fill, ring.free)
     cute.arch.mbarrier_init_fence()
 

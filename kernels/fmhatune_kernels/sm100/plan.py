@@ -27,10 +27,10 @@ WORKING_REGISTERS = 48
 
 
 class Ring(NamedTuple):
-    """`count` channels of `stages` slots, and the arrivals that fill and that free a slot."""
+    """`copies` channels of `stages` slots, and the arrivals that fill and that free a slot."""
 
     name: str
-    count: int
+    copies: int
     stages: int
     fill: int
     free: int
@@ -190,7 +190,7 @@ class Plan:
                 ("P", ROWS * config.tile_n * ELEMENT_BYTES, 0 if self.p_in_tmem else self.tiles * config.p_buffers),
                 ("O", WARP * SLAB * ELEMENT_BYTES, WARPS * writers),
                 ("factors", ROWS * 4, self.tiles * self.has_correction),
-                ("barriers", 16, sum(ring.count * ring.stages for ring in self.rings)),
+                ("barriers", 16, sum(ring.copies * ring.stages for ring in self.rings)),
                 ("tmem address", 16, 1),
             ]
         )

@@ -8,30 +8,30 @@ from fmhatune_kernels.family import Illegal
 
 
 class Region(NamedTuple):
-    """`count` buffers of `size` units (bytes or columns), `pitch` apart."""
+    """`copies` buffers of `size` units (bytes or columns), `pitch` apart."""
 
     name: str
     start: int
     size: int
-    count: int
+    copies: int
     pitch: int
 
     @property
     def end(self) -> int:
-        return self.start + self.count * self.pitch
+        return self.start + self.copies * self.pitch
 
 
 def pack(needs: Iterable[tuple[str, int, int]]) -> tuple[Region, ...]:
-    """Lays (name, size, count) needs end to end."""
+    """Lays (name, size, copies) needs end to end."""
     regions, start = [], 0
-    for name, size, count in needs:
-        regions.append(Region(name, start, size, count, size))
-        start += size * count
+    for name, size, copies in needs:
+        regions.append(Region(name, start, size, copies, size))
+        start += size * copies
     return tuple(regions)
 
 
 def check(memory: str, unit: str, regions: Sequence[Region], capacity: int) -> None:
-    used = sorted((region for region in regions if region.count), key=lambda region: region.start)
+    used = sorted((region for region in regions if region.copies), key=lambda region: region.start)
     for left, right in pairwise(used):
         if left.end > right.start:
             raise Illegal(

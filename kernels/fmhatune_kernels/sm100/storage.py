@@ -145,7 +145,7 @@ class Block:
         rings = self.plan.rings
         place = [ring.name for ring in rings].index(name)
         stages = rings[place].stages
-        before = sum(ring.count * ring.stages for ring in rings[:place])
+        before = sum(ring.copies * ring.stages for ring in rings[:place])
         barriers = cute.recast_ptr(self.address("barriers", before + tile * stages), dtype=Int64)
         if name == "factors":
             return Channel(barriers, stages, fenced=False)

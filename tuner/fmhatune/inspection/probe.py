@@ -43,7 +43,7 @@ def _write_a(product: Product, target: cute.Tensor, a: cute.Tensor, warp: Int32,
     rows.await_stores()
 
 
-@cute.jit  # type: ignore[untyped-decorator]
+@cute.jit
 def _write_b(target: cute.Tensor, b: cute.Tensor, thread: Int32) -> None:
     for index in cutlass.range(thread, cute.size(b), ROWS):
         target[index] = b[index]
@@ -66,7 +66,7 @@ def _channel(smem: cute.Pointer) -> Channel:
     return Channel(cute.recast_ptr(smem + _BARRIERS_AT, dtype=Int64), 1)
 
 
-@cute.jit  # type: ignore[untyped-decorator]
+@cute.jit
 def _run(product: cutlass.Constexpr, a: cute.Tensor, b: cute.Tensor, a_words: cute.Tensor, c: cute.Tensor) -> None:
     smem = cute.arch.get_dyn_smem(Uint8, alignment=1024)
     thread, warp = cute.arch.thread_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -107,11 +107,11 @@ def compile_into(folder: Path, tile: Tile, route: str) -> None:
     sizes = dtype_of(tile), tile.width, tile.tile_n, 1
     product = Product.of_scores(*sizes) if route == "scores" else Product.of_output(*sizes, route == "tmem")
 
-    @cute.kernel  # type: ignore[untyped-decorator]
+    @cute.kernel
     def probe(a: cute.Tensor, b: cute.Tensor, a_words: cute.Tensor, c: cute.Tensor) -> None:
         _run(product, a, b, a_words, c)
 
-    @cute.jit  # type: ignore[untyped-decorator]
+    @cute.jit
     def fwd(a: cute.Tensor, b: cute.Tensor, a_words: cute.Tensor, c: cute.Tensor, stream: Any) -> None:
         probe(a, b, a_words, c).launch(grid=(1, 1, 1), block=(ROWS, 1, 1), smem=_SMEM_BYTES, stream=stream)
 

@@ -72,9 +72,9 @@ def _column_map(plan: Plan) -> list[_Stretch]:
     stretches = []
     for name in "OSP":
         region = plan.columns(name)
-        for index in range(region.count):
-            tile, buffer = divmod(index, region.count // plan.tiles)
-            label = f"{name}{tile}" + (f".{buffer}" if region.count > plan.tiles else "")
+        for index in range(region.copies):
+            tile, buffer = divmod(index, region.copies // plan.tiles)
+            label = f"{name}{tile}" + (f".{buffer}" if region.copies > plan.tiles else "")
             stretches.append(_Stretch(label, region.start + index * region.pitch, region.size))
     if (end := plan.tmem[-1].end) < TMEM_COLUMNS:
         stretches.append(_Stretch("free", end, TMEM_COLUMNS - end))
