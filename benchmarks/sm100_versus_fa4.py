@@ -43,7 +43,7 @@ def _totals(folder: Path, arguments: Arguments, problem: Problem, keys: int) -> 
     values = {"q": q, "k": k, "v": v, "o": torch.empty_like(q), "lse": torch.empty(1, 1, _QUERIES)}
     given = arguments({**values, "scale": case.softmax_scale})
     names = [name for name, tensor in values.items() if any(tensor is argument for argument in given)]
-    outcome = emulator.run(emulator.capture(folder, given, names), seed=0, races=False)
+    outcome = emulator.run(emulator.capture(folder, given, names), seed=0)
     if outcome.findings:
         raise SystemExit(f"{folder} did not run: {outcome.findings[0].message}")
     return outcome.counts.totals()
@@ -55,7 +55,10 @@ def measure(folder: Path, arguments: Arguments, problem: Problem) -> Work:
         raise SystemExit(f"a turn of the softmax loop in {folder} is not one tile of {_TILE} keys")
     short, long = (_totals(folder, arguments, problem, keys) for keys in _KEYS)
     tiles = _QUERIES * (_KEYS[1] - _KEYS[0]) / _TILE**2
-    return Work(len(loop), *((long[unit] - short[unit]) / tiles for unit in ("exp", "shared_bytes")))
+    work = Work(len(loop), *((long[unit] - short[unit]) / tiles for unit in ("exp", "shared_bytes")))
+    if work.exponentials != _TILE * sum(opcode(line) == "MUFU.EX2" for line in loop):
+        raise SystemExit(f"the emulator and the SASS of {folder} disagree on a tile's exponentials")
+    return work
 
 
 def _our_arguments(values: dict[str, Any]) -> list[Any]:
@@ -84,7 +87,9 @@ def compare(compiler: Compiler, problem: Problem) -> bool:
 def main() -> int:
     print(" " * 18, *(f"{name:>16}" for name in Work._fields), " stack")
     with closing(Compiler(1)) as compiler:
-        problems = [Problem.of(hd, 4096, causal=causal) for hd, causal in itertools.product((64, 128), (False, True))]
+        # The peer's call holds the number of queries that it was built for.
+        shapes = itertools.product((64, 128), (False, True))
+        problems = [Problem.of(hd, _QUERIES, 4096, causal=causal) for hd, causal in shapes]
         verdicts = [compare(compiler, problem) for problem in problems]
     print(f"With P in tensor memory: {'all' if all(verdicts) else 'NOT all'} within {LIMIT} times FA4, with no spill.")
     return int(not all(verdicts))
