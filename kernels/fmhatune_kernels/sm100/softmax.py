@@ -74,6 +74,7 @@ def _pass_on(block: Block, seat: Seat, tile: Any, number: Int32, first: Any, fac
 
 
 def _take_step(block: Block, seat: Seat, task: _Task, step: _Step) -> None:
+    """The maximum needs the whole row before any weight. What does not fit the registers is read a second time."""
     plan, passes, channel = block.plan, _passes(block.plan), block.channel("S", task.tile)
 
     def read(chunks: range, for_good: bool) -> list[cute.Tensor]:

@@ -7,12 +7,11 @@ from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.nvgpu import cpasync, tcgen05
 
 from fmhatune_kernels.device.mask import Mask
-from fmhatune_kernels.device.scheduler import Extent, Tile
+from fmhatune_kernels.device.scheduler import Extent, Scheduler, Tile
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.sm100.channel import Channel
 from fmhatune_kernels.sm100.layouts import Product, as_matrix, in_smem, in_tmem
 from fmhatune_kernels.sm100.plan import ROWS, SLAB, WARP, Plan
-from fmhatune_kernels.sm100.schedule import ClusterScheduler
 
 
 class Mapped(NamedTuple):
@@ -70,9 +69,10 @@ def box_layout(plan: Plan, name: str) -> cute.ComposedLayout:
     return as_matrix(score_product(plan).a_layout() if name == "Q" else score_product(plan).b_layout())
 
 
-def make_scheduler(plan: Plan, extent: Extent) -> ClusterScheduler:
+def make_scheduler(plan: Plan, extent: Extent) -> Scheduler:
+    """The plain grid takes even causal tiles in their natural order."""
     balanced = plan.spec.causal and plan.config.schedule != "grid"
-    return ClusterScheduler(extent, plan.span, balanced, plan.persistent, plan.ctas)
+    return Scheduler(extent, plan.span, balanced, plan.persistent, plan.ctas)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Block:
         return cls(plan, arguments, cute.arch.get_dyn_smem(Uint8, alignment=1024))
 
     @property
-    def scheduler(self) -> ClusterScheduler:
+    def scheduler(self) -> Scheduler:
         return make_scheduler(self.plan, self.arguments.extent)
 
     @property
