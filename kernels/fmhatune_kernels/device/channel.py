@@ -35,10 +35,14 @@ def _wait(barrier: cute.Pointer, parity: Uint32) -> None:
 
 @dataclass(frozen=True)
 class Channel:
-    """Both ends count the items that have passed; an item's number gives its slot and its phase."""
+    """Both ends count the items that have passed; an item's number gives its slot and its phase.
+
+    The `ctas` blocks of a cluster fill one another's slots, so a slot is free once all of them have released it.
+    """
 
     barriers: cute.Pointer
     stages: int
+    ctas: int = 1
 
     def slot(self, item: Int32) -> Int32:
         return Int32(Uint32(item) % self.stages)
@@ -56,11 +60,16 @@ class Channel:
         """Called by one thread, before the block's first barrier."""
         for slot in range(self.stages):
             cute.arch.mbarrier_init(self.barriers + slot, 1)
-            cute.arch.mbarrier_init(self.barriers + self.stages + slot, consumer_warps)
+            cute.arch.mbarrier_init(self.barriers + self.stages + slot, consumer_warps * self.ctas)
 
     def acquire(self, item: Int32) -> None:
         """The producer waits until the item's slot is free. On the first lap it is."""
         _wait(self._empty(item), self._lap(item) ^ 1)
+
+    def drain(self, items: Int32) -> None:
+        """The producer waits for its last items to be released, so that no signal reaches a block that has exited."""
+        for ahead in range(self.stages):
+            self.acquire(items + ahead)
 
     def expect(self, item: Int32, size: int) -> cute.Pointer:
         """The producer announces `size` bytes, and gets the barrier on which its copies must count them."""
@@ -75,4 +84,5 @@ class Channel:
     def release(self, item: Int32) -> None:
         """A consumer warp has finished with the item's slot."""
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self._empty(item))
+            for rank in range(self.ctas) if self.ctas > 1 else [None]:
+                cute.arch.mbarrier_arrive(self._empty(item), rank)

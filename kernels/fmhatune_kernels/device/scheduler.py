@@ -51,18 +51,26 @@ class Scheduler:
 
     Causal tiles differ in length. With one tile a block, the hardware balances them if the longest start first.
     Persistent blocks instead take them in pairs, a long one with a short one, which all cost about the same.
+    The `ctas` blocks of a cluster take the same tiles, and `tile_m` counts the rows of them all.
     """
 
     extent: Extent
     tile_m: int
     causal: bool
     persistent: bool
+    ctas: int
 
     @property
     def _paired(self) -> bool:
         return self.causal and self.persistent
 
+    def _place(self) -> tuple[Int32, Int32]:
+        """This cluster's number, and how many there are."""
+        shift = self.ctas.bit_length() - 1
+        return cute.arch.block_idx()[0] >> shift, cute.arch.grid_dim()[0] >> shift
+
     def grid(self, resident_blocks: Int32) -> Int32:
+        """In clusters, as is the argument."""
         tiles = self.extent.tiles
         if not self.persistent:
             return tiles
@@ -72,17 +80,17 @@ class Scheduler:
         """How many tiles this block has: at least one."""
         if not self.persistent:
             return Int32(1)
-        block, blocks = cute.arch.block_idx()[0], Uint32(cute.arch.grid_dim()[0])
+        block, blocks = self._place()
 
         def share(items: Int32) -> Int32:
-            return Int32((Uint32(items - block) + blocks - 1) // blocks)
+            return Int32(Uint32(items - block + blocks - 1) // Uint32(blocks))
 
         tiles = self.extent.tiles
         return share((tiles + 1) >> 1) + share(tiles >> 1) if self._paired else share(tiles)
 
     def tile(self, turn: Int32) -> Tile:
         """This block's tile number `turn`."""
-        block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        block, blocks = self._place()
         if self._paired:
             flat_head, index = self._long_then_short(2 * (block + (turn >> 1) * blocks) + (turn & 1))
         elif self.causal:

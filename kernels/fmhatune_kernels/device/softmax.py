@@ -8,6 +8,7 @@ from functools import reduce
 
 import cutlass
 from cutlass import Boolean, Float32, cute
+from cutlass._mlir.dialects import llvm
 
 LOG2_E = math.log2(math.e)
 _LN_2 = math.log(2)
@@ -15,12 +16,19 @@ _LN_2 = math.log(2)
 _FLOOR = -3.0e38
 # A lazy reference may trail the maximum by this much. Weights then reach 256, which fp16 holds.
 _SLACK = 8.0
+# The largest weight that speculation lets stand. fp16 ends at 65,504; with bf16, O must not overflow instead.
+_CEILING = {"fp16": 2.0**15, "bf16": 2.0**30}
 
 Combine = Callable[[Float32, Float32], Float32]
 
 
 def _exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
+
+
+def computed_here(x: Float32) -> Float32:
+    """Keeps the compiler from sinking the work behind `x` to its first use, past a wait that it should overlap."""
+    return Float32(llvm.inline_asm(Float32.mlir_type, [x.ir_value()], "mov.b32 $0, $1;", "=f,f", has_side_effects=True))
 
 
 def _fold(combine: Combine, values: Sequence[Float32]) -> Float32:
@@ -59,12 +67,19 @@ class Softmax:
         for row in range(self.rows):
             peak = self._across_lanes(cute.arch.fmax, _fold(cute.arch.fmax, [scores[row, c] for c in columns]))
             self._move_reference(row, peak * self.scale_log2, first)
-        for row in range(self.rows):
-            weights = [_exp2(scores[row, c] * self.scale_log2 - self.reference[row]) for c in columns]
-            for column, weight in enumerate(weights):
-                scores[row, column] = weight
-            added = _fold(operator.add, weights)
+        for row, added in enumerate(self.weigh(scores, scores, columns)):
             self.total[row] = added if first else self.total[row] * self.factor[row] + added
+
+    def weigh(self, scores: cute.Tensor, weights: cute.Tensor, columns: range) -> list[Float32]:
+        """Against the references as they stand. Returns each row's sum."""
+        for column in columns:
+            for row in range(self.rows):
+                weights[row, column] = _exp2(scores[row, column] * self.scale_log2 - self.reference[row])
+        return [_fold(operator.add, [weights[row, c] for c in columns]) for row in range(self.rows)]
+
+    def add(self, sums: Sequence[Float32]) -> None:
+        for row, added in enumerate(sums):
+            self.total[row] = self.total[row] + added
 
     def _move_reference(self, row: int, peak: Float32, first: bool) -> None:
         if first:
@@ -85,6 +100,11 @@ class Softmax:
         inverse = [Float32(cutlass.select_(total == 0.0, Float32(0), cute.arch.rcp_approx(total))) for total in totals]
         lse = [(self.reference[row] + cute.math.log2(t, fastmath=True)) * _LN_2 for row, t in enumerate(totals)]
         return inverse, lse
+
+
+def overflowed(sums: Sequence[Float32], dtype: str) -> Boolean:
+    """Whether any weight of this warp may be too large. No weight is negative, so none is larger than its sum."""
+    return ~cute.arch.vote_all_sync(reduce(operator.add, sums) <= _CEILING[dtype])
 
 
 def scale_rows(values: cute.Tensor, factors: Sequence[Float32] | cute.Tensor) -> None:

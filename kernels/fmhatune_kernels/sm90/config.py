@@ -23,7 +23,13 @@ KNOBS = (
     Knob("schedule", ("grid", "persistent"), "One tile a thread block, or one thread block an SM"),
     Knob("q_path", ("smem", "rmem"), "Where the first product reads Q"),
     Knob("o_path", ("smem", "rmem"), "Store O through shared memory and TMA, or straight from registers"),
-    Knob("rescale", ("always", "lazy"), "Rescale O at every step, or only when a maximum has grown 256-fold"),
+    Knob(
+        "rescale",
+        ("always", "lazy", "speculative"),
+        "Rescale O at every step; when a maximum has grown 256-fold; or find no maximum until a weight is too large",
+    ),
+    Knob("early", (0, 1, 2), "TEMP"),
+    Knob("ctas", (1, 2), "Thread blocks per cluster. Each of a pair loads half of K and V for both"),
 )
 
 
@@ -39,3 +45,5 @@ class Config:
     q_path: str
     o_path: str
     rescale: str
+    early: int
+    ctas: int

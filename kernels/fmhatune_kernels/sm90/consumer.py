@@ -11,7 +11,7 @@ from cutlass.cute.nvgpu.warpgroup import wait_group
 
 from fmhatune_kernels.device.scheduler import Tile
 from fmhatune_kernels.device.signature import element_type
-from fmhatune_kernels.device.softmax import Softmax, scale_rows
+from fmhatune_kernels.device.softmax import Softmax, computed_here, overflowed, scale_rows
 from fmhatune_kernels.sm90 import epilogue, fragments
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows
 from fmhatune_kernels.sm90.plan import WARPGROUP
@@ -22,6 +22,14 @@ from fmhatune_kernels.sm90.storage import Block
 def when(condition: Boolean, action: cutlass.Constexpr) -> None:
     if condition:
         action()
+
+
+@cute.jit
+def either(condition: Boolean, action: cutlass.Constexpr, otherwise: cutlass.Constexpr) -> None:
+    if condition:
+        action()
+    else:
+        otherwise()
 
 
 class Consumer:
@@ -47,16 +55,16 @@ class Consumer:
             self.q = cute.make_rmem_tensor(self.qk.partition_shape_A((plan.rows, hd)), element)
         else:
             self.q = fragments.describe_a(self.qk, block.q_tiles(warpgroup))
+        self.p = cute.make_rmem_tensor_like(self.s, element)
         if config.p_path == "rmem":
-            self.p = cute.make_rmem_tensor_like(self.s, element)
+            self.p_operand = fragments.as_operand(self.p)
         else:
-            self.p = fragments.describe_a(self.pv, block.p_tile(warpgroup))
+            self.p_operand = fragments.describe_a(self.pv, block.p_tile(warpgroup))
         rows = cute.size(by_rows(self.s), mode=[0])
         self.softmax = Softmax.create(block.arguments.scale_log2, rows, LANES_PER_ROW, config.rescale == "lazy")
 
     def rows_at(self, turn: Int32) -> Tile:
-        tile = self.block.scheduler.tile(turn)
-        return tile._replace(row=tile.row + self.warpgroup * self.plan.rows)
+        return self.block.rows_at(self.warpgroup, turn)
 
     def take_turn(self) -> None:
         if self.plan.pingpong:
@@ -88,9 +96,8 @@ class Consumer:
             self.q_channel.release(turn)
 
     def start_output(self, step: Int32, accumulate: Boolean) -> None:
-        p = fragments.as_operand(self.p) if self.config.p_path == "rmem" else self.p
         v = self.v[None, None, None, self.v_channel.slot(step)]
-        fragments.start_product(self.pv, self.o, p, v, accumulate)
+        fragments.start_product(self.pv, self.o, self.p_operand, v, accumulate)
 
     def await_output(self, step: Int32) -> None:
         wait_group(0)
@@ -116,10 +123,12 @@ class Consumer:
 
     def stage_weights(self) -> None:
         """Hands P to the second product, whose last run must be over."""
-        if self.config.p_path == "rmem":
-            fragments.narrow(self.s, self.p)
-        else:
-            fragments.write_tile(self.qk, self.s, self.block.p_tile(self.warpgroup))
+        fragments.narrow(self.s, self.p)
+        self.publish_weights()
+
+    def publish_weights(self) -> None:
+        if self.config.p_path == "smem":
+            fragments.write_tile(self.qk, self.p, self.block.p_tile(self.warpgroup))
             cute.arch.barrier(barrier_id=self.plan.p_barrier(self.warpgroup), number_of_threads=WARPGROUP)
 
     def close_rows(self, turn: Int32) -> list[Float32]:
@@ -135,7 +144,7 @@ class Consumer:
             epilogue.store_output(self.block.arguments.output, self.rows_at(turn), self.o)
             return
         tile = self.block.q_tiles(self.warpgroup)[None, None, self.q_channel.slot(turn)]
-        fragments.write_tile(self.pv, self.o, tile)
+        fragments.write_tile(self.pv, fragments.rounded(self.o, tile.element_type), tile)
         cute.arch.sync_warp()
         self.q_channel.release(turn)
 
@@ -155,8 +164,8 @@ def _multiply(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> Non
     wait_group(1 if c.config.overlap else 0)
 
 
-def _hand_over(c: Consumer, step: Int32) -> None:
-    """From the softmax to the second product.
+def _make_room(c: Consumer, step: Int32) -> None:
+    """Returns once P may be overwritten.
 
     V is awaited here, ahead of its use, because the wait's loop also ends the basic block. Within one block ptxas
     would move the wait for the running product above the exponentials, which would undo the overlap.
@@ -164,12 +173,34 @@ def _hand_over(c: Consumer, step: Int32) -> None:
     c.v_channel.wait(step)
     if c.config.overlap:
         c.await_output(step - 1)
-    c.stage_weights()
+
+
+def _speculate(c: Consumer, step: Int32) -> None:
+    """A softmax with no maximum, which is a quarter of its instructions.
+
+    Any reference serves that keeps the weights in range, and the one in hand is a score that the row has seen, so
+    they cannot all underflow. S is kept, and a warp whose weights come out too large takes the step again.
+    """
+    scores, weights = by_rows(c.s), cute.make_rmem_tensor_like(c.s)
+    early, late = range(c.plan.early_columns), range(c.plan.early_columns, cute.size(scores, mode=[1]))
+    early_sums = list(map(computed_here, c.softmax.weigh(scores, by_rows(weights), early))) if early else []
+    _make_room(c, step)
+    sums = c.softmax.weigh(scores, by_rows(weights), late)
+    for row, early_sum in enumerate(early_sums):
+        sums[row] += early_sum
+    fragments.narrow(weights, c.p)
+
+    def take_again() -> None:
+        c.softmax.absorb(scores, first=False)
+        fragments.narrow(c.s, c.p)
+        c.rescale_output()
+
+    either(overflowed(sums, c.plan.spec.dtype), take_again, lambda: c.softmax.add(sums))
+    c.publish_weights()
 
 
 def _first_softmax(c: Consumer, turn: Int32, step: Int32) -> None:
-    mask = c.block.mask
-    key_block, first_row = mask.blocks(c.block.scheduler.tile(turn).row) - 1, c.rows_at(turn).row
+    mask, key_block, first_row = c.block.mask, c.block.key_blocks(turn) - 1, c.rows_at(turn).row
     c.release_keys(turn, step, key_block, first=True)
     when(key_block >= mask.clear_blocks(first_row), lambda: c.mask_scores(first_row, key_block))
     c.softmax.absorb(by_rows(c.s), first=True)
@@ -195,8 +226,12 @@ def _advance(c: Consumer, turn: Int32, step: Int32, key_block: Int32, accumulate
     c.release_keys(turn, step, key_block, first=False)
     if masked:
         c.mask_scores(c.rows_at(turn).row, key_block)
+    if c.plan.speculative and not masked:
+        _speculate(c, step)
+        return
     c.softmax.absorb(by_rows(c.s), first=False)
-    _hand_over(c, step)
+    _make_room(c, step)
+    c.stage_weights()
     c.rescale_output()
 
 
@@ -206,7 +241,8 @@ def _change_tile(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> 
     normalisers = c.close_rows(turn - 1)
     _multiply(c, turn, step, accumulate)
     _first_softmax(c, turn, step)
-    _hand_over(c, step)
+    _make_room(c, step)
+    c.stage_weights()
     c.store_output(turn - 1, normalisers)
 
 
@@ -221,7 +257,7 @@ def _end(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
 
 def _span(c: Consumer, turn: Int32) -> tuple[Int32, Int32]:
     """How many key blocks a tile has after its first, and how many of those need no mask."""
-    left = c.block.mask.blocks(c.block.scheduler.tile(turn).row) - 1
+    left = c.block.key_blocks(turn) - 1
     return left, cutlass.min(c.block.mask.clear_blocks(c.rows_at(turn).row), left)
 
 

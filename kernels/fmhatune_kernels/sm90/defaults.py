@@ -13,7 +13,8 @@ _COMMON: Config = {
     "schedule": "persistent",
     "q_path": "smem",
     "o_path": "smem",
-    "rescale": "lazy",
+    "rescale": "speculative",
+    "early": 1, "ctas": 1,
 }
 
 _BY_HEAD_SIZE: dict[int, Config] = {

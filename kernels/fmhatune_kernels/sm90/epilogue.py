@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from fmhatune_kernels.device.scheduler import Tile
-from fmhatune_kernels.sm90.fragments import by_rows, lane_in_row, narrow, row_of
+from fmhatune_kernels.sm90.fragments import by_rows, lane_in_row, rounded, row_of
 
 
 @cute.jit
@@ -36,9 +36,7 @@ def _gather_fours(row: cute.Tensor) -> cute.Tensor:
 
 @cute.jit
 def store_output(output: cute.Tensor, at: Tile, fragment: cute.Tensor) -> None:
-    rounded = cute.make_rmem_tensor_like(fragment, output.element_type)
-    narrow(fragment, rounded)
-    rows = by_rows(rounded)
+    rows = by_rows(rounded(fragment, output.element_type))
     first_four = (lane_in_row() & 1) * 2 + (lane_in_row() >> 1)
     for index in cutlass.range_constexpr(cute.size(rows, mode=[0])):
         fours = _gather_fours(rows[index, None])

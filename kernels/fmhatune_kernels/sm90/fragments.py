@@ -90,11 +90,15 @@ def read_operand(mma: cute.TiledMma, tile: cute.Tensor, fragment: cute.Tensor) -
     cute.copy(atom, mine.partition_S(tile), mine.retile(fragment))
 
 
+def rounded(fragment: cute.Tensor, element: Any) -> cute.Tensor:
+    result = cute.make_rmem_tensor_like(fragment, element)
+    narrow(fragment, result)
+    return result
+
+
 def write_tile(mma: cute.TiledMma, fragment: cute.Tensor, tile: cute.Tensor) -> None:
-    """Puts an accumulator, rounded, in shared memory where WGMMA or TMA may read it after a barrier."""
+    """Puts a rounded accumulator in shared memory where WGMMA or TMA may read it after a barrier."""
     atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), tile.element_type)
     mine = cute.make_tiled_copy_C(atom, mma).get_slice(_thread())
-    rounded = cute.make_rmem_tensor_like(fragment, tile.element_type)
-    narrow(fragment, rounded)
-    cute.copy(atom, mine.retile(rounded), mine.partition_D(tile))
+    cute.copy(atom, mine.retile(fragment), mine.partition_D(tile))
     cute.arch.fence_proxy("async.shared", space="cta")

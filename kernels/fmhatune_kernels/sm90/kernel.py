@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+import cutlass
+from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device import scheduler
@@ -10,7 +11,7 @@ from fmhatune_kernels.device.softmax import LOG2_E
 from fmhatune_kernels.sm90.consumer import consume
 from fmhatune_kernels.sm90.plan import Plan
 from fmhatune_kernels.sm90.producer import serve_consumer, stream_keys_and_values
-from fmhatune_kernels.sm90.storage import Arguments, Block, Mapped, tile_layout
+from fmhatune_kernels.sm90.storage import Arguments, Block, Mapped, overhang, scheduler_of, tile_layout
 
 _WARPS = 4  # in a warpgroup
 
@@ -27,13 +28,21 @@ def _prepare(block: Block) -> None:
     cute.arch.mbarrier_init_fence()
 
 
+def _meet(plan: Plan) -> None:
+    if plan.config.ctas > 1:
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+    else:
+        cute.arch.sync_threads()
+
+
 @cute.jit
 def _take_roles(block: Block) -> None:
     plan = block.plan
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp == 0:
         _prepare(block)
-    cute.arch.sync_threads()
+    _meet(plan)
     if warp < _WARPS:
         cute.arch.setmaxregister_decrease(plan.producer_registers)
         if warp == 0:
@@ -45,10 +54,10 @@ def _take_roles(block: Block) -> None:
         consume(block, (warp >> 2) - 1)
 
 
-def _map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int) -> Mapped:
+def _map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, ctas: int = 1) -> Mapped:
     by_head = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 3, 2, 0]))
     box = (rows, plan.spec.hd)
-    atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, tile_layout(plan, *box), box)
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, tile_layout(plan, *box), box, num_multicast=ctas)
     return Mapped(atom, coordinates)
 
 
@@ -72,21 +81,25 @@ def generate(plan: Plan) -> Any:
         stream: Any,
     ) -> None:
         load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+        share = cpasync.CopyBulkTensorTileG2SMulticastOp() if const_expr(config.ctas > 1) else load
+        extent = scheduler.measure(q, k, plan.span)
         arguments = Arguments(
             q=_map(plan, load, q, plan.rows),
-            k=_map(plan, load, k, config.tile_n),
-            v=_map(plan, load, v, config.tile_n),
+            k=_map(plan, share, k, config.tile_n, config.ctas),
+            v=_map(plan, share, v, config.tile_n, config.ctas),
             o=_map(plan, store, o, plan.rows),
             output=o,
             lse=lse,
             scale_log2=scale * LOG2_E,
             store_lse=store_lse,
             seq_k=k.shape[1],
-            extent=scheduler.measure(q, k, config.tile_m),
+            overhang=overhang(plan, q.shape[1], extent),
+            extent=extent,
         )
-        order = scheduler.Scheduler(arguments.extent, config.tile_m, plan.spec.causal, plan.persistent)
+        resident_clusters = cutlass.max(sm_count * plan.blocks_per_sm // config.ctas, 1)
         attention(arguments).launch(
-            grid=(order.grid(sm_count * plan.blocks_per_sm), 1, 1),
+            grid=(scheduler_of(plan, extent).grid(resident_clusters) * config.ctas, 1, 1),
+            cluster=(config.ctas, 1, 1) if const_expr(config.ctas > 1) else None,
             block=(plan.threads, 1, 1),
             smem=plan.smem_bytes,
             min_blocks_per_mp=plan.max_blocks_per_sm,

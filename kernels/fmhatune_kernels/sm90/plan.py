@@ -40,6 +40,15 @@ class Plan:
         return self.config.schedule == "persistent"
 
     @property
+    def speculative(self) -> bool:
+        return self.config.rescale == "speculative"
+
+    @property
+    def span(self) -> int:
+        """Query rows that meet the same key blocks: those of a block, or of a pair."""
+        return self.config.tile_m * self.config.ctas
+
+    @property
     def threads(self) -> int:
         return (self.warpgroups + 1) * WARPGROUP
 
@@ -112,11 +121,18 @@ class Plan:
 
     @property
     def needed_registers(self) -> int:
-        """What a consumer thread holds at once. Without overlap, P takes the place of S as it is made."""
+        """What a consumer thread holds at once. Unless S or the last P is still needed, P takes S's place."""
         config, hd = self.config, self.spec.hd
-        p = config.tile_n // 4 if config.p_path == "rmem" and config.overlap else 0
+        p = config.tile_n // 4 if self.speculative or (config.p_path == "rmem" and config.overlap) else 0
         q = hd // 4 if config.q_path == "rmem" else 0
         return self.rows // MMA_ROWS * (hd // 2 + config.tile_n // 2 + p + q) + WORKING_REGISTERS
+
+    @property
+    def early_columns(self) -> int:
+        """Of each of a thread's rows, the weights that speculation makes while the last P is still being read."""
+        spare = self.consumer_registers - self.needed_registers - WORKING_REGISTERS // 2
+        columns = min(spare // (2 * self.rows // MMA_ROWS), self.config.tile_n * [0, 4, 6][self.config.early] // 32)
+        return max(columns // 2 * 2, 0) if self.config.overlap else 0
 
     def turn_barrier(self, warpgroup: Any) -> Any:
         """The named barrier at which a consumer waits for its turn. Barrier 0 is the whole block's."""

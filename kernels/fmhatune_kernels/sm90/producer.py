@@ -1,7 +1,9 @@
 """The warps that move data: one streams K and V, and each consumer has one that brings its Q and takes its O."""
 
+from typing import Any
+
 import cutlass
-from cutlass import Int32, const_expr, cute
+from cutlass import Int16, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device.channel import Channel
@@ -9,35 +11,42 @@ from fmhatune_kernels.device.scheduler import Tile
 from fmhatune_kernels.sm90.storage import Block, Mapped
 
 
-def _ends(mapped: Mapped, at: Tile, tiles: cute.Tensor, slot: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+def _ends(mapped: Mapped, at: Tile, tiles: cute.Tensor, slot: Int32, rank: Any = 0, ctas: int = 1) -> tuple[Any, Any]:
     """The shared and the global end of a TMA copy of one tile. Rows past the tensor read as 0 and are not written."""
     rows = cute.domain_offset((at.row, 0), mapped.coordinates[None, None, at.head, at.batch])
     box = cute.local_tile(rows, (cute.size(tiles, mode=[0]), cute.size(tiles, mode=[1])), (0, 0))
     near, far = cpasync.tma_partition(
-        mapped.atom, 0, cute.make_layout(1), cute.group_modes(tiles, 0, 2), cute.group_modes(box, 0, 2)
+        mapped.atom, rank, cute.make_layout(ctas), cute.group_modes(tiles, 0, 2), cute.group_modes(box, 0, 2)
     )
     return near[None, slot], far
 
 
-def _load(mapped: Mapped, at: Tile, tiles: cute.Tensor, channel: Channel, item: Int32, size: int) -> None:
-    near, far = _ends(mapped, at, tiles, channel.slot(item))
-    cute.copy(mapped.atom, far, near, tma_bar_ptr=channel.expect(item, size))
+def _load_block(block: Block, mapped: Mapped, at: Tile, tiles: cute.Tensor, channel: Channel, step: Int32) -> None:
+    """Each block of a pair copies half, into both."""
+    channel.acquire(step)
+    near, far = _ends(mapped, at, tiles, channel.slot(step), block.rank, channel.ctas)
+    to_both = {"mcast_mask": Int16(0b11)} if channel.ctas > 1 else {}
+    cute.copy(mapped.atom, far, near, tma_bar_ptr=channel.expect(step, block.plan.kv_bytes), **to_both)
 
 
 def _load_keys(block: Block, at: Tile, step: Int32) -> None:
-    block.k_channel().acquire(step)
-    _load(block.arguments.k, at, block.k_tiles(), block.k_channel(), step, block.plan.kv_bytes)
+    _load_block(block, block.arguments.k, at, block.k_tiles(), block.k_channel(), step)
 
 
 def _load_values(block: Block, at: Tile, step: Int32) -> None:
-    block.v_channel().acquire(step)
-    _load(block.arguments.v, at, block.v_tiles(), block.v_channel(), step, block.plan.kv_bytes)
+    _load_block(block, block.arguments.v, at, block.v_tiles(), block.v_channel(), step)
 
 
 def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Int32, Int32]:
     """A tile's number of key blocks, its KV head and its batch."""
     tile = block.scheduler.tile(turn)
-    return block.mask.blocks(tile.row), block.scheduler.kv_head(tile), tile.batch
+    return block.key_blocks(turn), block.scheduler.kv_head(tile), tile.batch
+
+
+def _drain(block: Block, steps: Int32) -> None:
+    if block.plan.config.ctas > 1:
+        block.k_channel().drain(steps)
+        block.v_channel().drain(steps)
 
 
 @cute.jit
@@ -55,26 +64,23 @@ def stream_keys_and_values(block: Block) -> None:
             before = at
             step += 1
     _load_values(block, before, step - 1)
-
-
-def _own_rows(block: Block, warpgroup: Int32, turn: Int32) -> Tile:
-    tile = block.scheduler.tile(turn)
-    return tile._replace(row=tile.row + warpgroup * block.plan.rows)
+    _drain(block, step)
 
 
 def _load_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
-    at = _own_rows(block, warpgroup, turn)
-    _load(block.arguments.q, at, block.q_tiles(warpgroup), block.q_channel(warpgroup), turn, block.plan.q_bytes)
+    q, channel = block.arguments.q, block.q_channel(warpgroup)
+    near, far = _ends(q, block.rows_at(warpgroup, turn), block.q_tiles(warpgroup), channel.slot(turn))
+    cute.copy(q.atom, far, near, tma_bar_ptr=channel.expect(turn, block.plan.q_bytes))
 
 
 def _prefetch_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
-    _, far = _ends(block.arguments.q, _own_rows(block, warpgroup, turn), block.q_tiles(warpgroup), Int32(0))
+    _, far = _ends(block.arguments.q, block.rows_at(warpgroup, turn), block.q_tiles(warpgroup), Int32(0))
     cute.prefetch(block.arguments.q.atom, far)
 
 
 def _store_output(block: Block, warpgroup: Int32, turn: Int32) -> None:
     slot = block.q_channel(warpgroup).slot(turn)
-    near, far = _ends(block.arguments.o, _own_rows(block, warpgroup, turn), block.q_tiles(warpgroup), slot)
+    near, far = _ends(block.arguments.o, block.rows_at(warpgroup, turn), block.q_tiles(warpgroup), slot)
     cute.copy(block.arguments.o.atom, near, far)
     cute.arch.cp_async_bulk_commit_group()
     cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,8 @@ from fmhatune.cli import bench, fmha, inspect, machine, output, stored, variants
 from fmhatune.errors import UsageError
 
 _INTERRUPTED = 130
+# The root of typer's errors, which is click's in some releases and typer's own in others.
+_BAD_FLAGS: Any = next(kind for kind in typer.BadParameter.__mro__ if Exception in kind.__bases__)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 app.command()(fmha.fmha)
@@ -46,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         return 0
     except (UsageError, OSError) as error:
         cause = str(error)
-    except typer.TyperException as error:
+    except _BAD_FLAGS as error:
         cause = error.format_message()
     output.remark(f"error: {cause}")
     return 2
