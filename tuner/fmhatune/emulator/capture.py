@@ -85,7 +85,9 @@ class _Arguments:
         if isinstance(value, tuple | list):
             return self._pointer(_ARRAY, _Array((1, _ARRAY, 0), self._pack(value), len(value), len(value)))
         if not isinstance(value, torch.Tensor) or value.device.type != "cpu":
-            raise UsageError(f"the emulator takes CPU tensors, numbers, tuples and None, not this {type(value).__name__}")
+            raise UsageError(
+                f"the emulator takes CPU tensors, numbers, tuples and None, not this {type(value).__name__}"
+            )
         self.tensors.append(value.detach())
         axes = c_int64 * value.dim()
         element = (_type_code(value.dtype), 8 * value.element_size(), 1)

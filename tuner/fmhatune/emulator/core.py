@@ -56,6 +56,7 @@ class _Request(ctypes.Structure):
         ("seed", c_uint64),
         ("step_limit", c_uint64),
         ("counts", c_void_p),
+        ("strict", c_uint64),
     )
 
 
@@ -83,7 +84,9 @@ def _describe(buffer: Buffer) -> _Buffer:
         raise UsageError(f"buffer {buffer.name} cannot be at address {buffer.address}")
     run = reach = item
     axes: list[tuple[int, int]] = []
-    for stride, count in sorted((stride * item, count) for stride, count in zip(tensor.stride(), tensor.shape, strict=True)):
+    for stride, count in sorted(
+        (stride * item, count) for stride, count in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
         if count <= 1 or stride == 0:
             continue
         if stride < reach:  # A view that overlaps itself is given its whole span.
@@ -111,7 +114,7 @@ def _warps(launch: Launch) -> tuple[int, int]:
     return blocks, warps
 
 
-def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None) -> list[Finding]:
+def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None, strict: bool = False) -> list[Finding]:
     findings: list[Finding] = []
 
     def report(kind: bytes, message: bytes) -> None:
@@ -125,7 +128,7 @@ def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None) -> 
     request = _Request(
         *(ptx, len(ptx), tuple(launch.grid), tuple(launch.block), tuple(launch.cluster), launch.smem),
         *(b"".join(launch.params), sizes, len(sizes), buffers, len(buffers)),
-        *(seed % (1 << 64), min(step_limit, 1 << 62), counts),
+        *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict),
     )
     library().emulate(ctypes.byref(request), _Report(report))
     if findings and findings[0].kind == "malformed":
@@ -139,14 +142,15 @@ def validate(launch: Launch) -> None:
     _emulate(launch, 0, 0, None)
 
 
-def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT) -> Outcome:
+def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: bool = False) -> Outcome:
     """Runs the kernel, changing the launch's buffers in place.
 
     The seed fixes the order of warps and when asynchronous work finishes: at random if `seed % 3` is 0, as late as it
     can if 1, and at once if 2. `step_limit` bounds the work of each cluster, in warp instructions or their like.
+    `strict` demands the tcgen05 fences and waits that the manual asks for and flash-attn-4 does without.
     """
     if step_limit < 1:
         raise UsageError(f"the step limit must be positive, not {step_limit}")
     counts = np.zeros((*_warps(launch), len(fields(Counts))), np.int64)
-    findings = _emulate(launch, seed, step_limit, counts.ctypes.data)
+    findings = _emulate(launch, seed, step_limit, counts.ctypes.data, strict)
     return Outcome(findings, Counts(*np.moveaxis(counts, 2, 0)))

@@ -27,7 +27,9 @@ def processor() -> bytes:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = [f"flags of {platform.node()}"]
-    return f"{platform.machine()} {next((line for line in lines if line.startswith(('flags', 'Features'))), '')}".encode()
+    return (
+        f"{platform.machine()} {next((line for line in lines if line.startswith(('flags', 'Features'))), '')}".encode()
+    )
 
 
 def compile_into(output: Path, command: Sequence[str], source: str = "") -> None:

@@ -12,14 +12,26 @@ struct DefaultArithmetic {
   ~DefaultArithmetic() { fesetenv(&saved); }
 };
 
+// A kernel is usually run several times in a row, and decoding it takes as long as a small run.
+const Program& decoded(string_view text) {
+  thread_local string last_text;
+  thread_local std::unique_ptr<Program> program;
+  if (!program || text != last_text) {
+    program.reset();
+    last_text = text;
+    program = std::make_unique<Program>(decode(last_text));
+  }
+  return *program;
+}
+
 }  // namespace
 
 // Calls `report` for each finding. The kind "malformed" means that nothing was run.
-extern "C" [[gnu::visibility("default")]] void emulate(const Request* request, void (*report)(const char*, const char*)) {
+extern "C" [[gnu::visibility("default")]] void emulate(const Request* request,
+                                                       void (*report)(const char*, const char*)) {
   DefaultArithmetic arithmetic;
   try {
-    Program program = decode({request->ptx, request->ptx_size});
-    Launch launch(*request, program);
+    Launch launch(*request, decoded({request->ptx, request->ptx_size}));
     if (request->counts) launch.run();
     for (const Fault& finding : launch.findings) report(finding.kind.c_str(), finding.message.c_str());
   } catch (const Malformed& error) {

@@ -28,13 +28,15 @@ string ranges(const vector<u32>& numbers) {
 
 }  // namespace
 
-Storage::Storage(const Launch& launch) : blocks(volume(launch.request.cluster)) {
+void Storage::fit(const Launch& launch) {
+  blocks.resize(volume(launch.request.cluster));
   size_t slots = size_t(launch.program.slots) * launch.warps_per_block() * blocks.size();
-  regs = std::make_unique<Lanes[]>(slots);
+  regs.assign(slots, {});
   marks.resize(slots);
 }
 
-Cta::Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index) : cluster(cluster), memory(memory), rank(rank), index(index) {
+Cta::Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index)
+    : cluster(cluster), memory(memory), rank(rank), index(index) {
   u32 size = cluster.program.dynamic_start + cluster.launch.request.dynamic_shared;
   memory.shared.assign(size, POISON);
   memory.shared_undefined.assign(size, 1);
@@ -44,13 +46,14 @@ Cta::Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index) : cluster(
 
 string Cta::describe_shared(u32 offset) const {
   u32 start = cluster.program.dynamic_start;
-  string place = offset >= start ? cat("shared byte ", offset - start) : cat("static shared byte ", i64(offset) - SHARED_START);
+  string place =
+      offset >= start ? cat("shared byte ", offset - start) : cat("static shared byte ", i64(offset) - SHARED_START);
   return cluster.ctas.size() > 1 ? cat(place, " of ", name()) : place;
 }
 
 void Cta::outside_shared(u64 offset, u32 size) const {
-  fault("bounds", size, " bytes at shared byte ", i64(offset) - cluster.program.dynamic_start, " are outside the block's ",
-        cluster.launch.request.dynamic_shared);
+  fault("bounds", size, " bytes at shared byte ", i64(offset) - cluster.program.dynamic_start,
+        " are outside the block's ", cluster.launch.request.dynamic_shared);
 }
 
 Cta& Cta::peer() {
@@ -63,14 +66,19 @@ SharedPlace Cta::locate(Space space, u64 address, u32 size, u32 alignment) {
     fault("bounds", "the generic address ", Hex{address}, " is not in shared memory");
   u32 owner = u32(address) >> RANK_SHIFT, offset = field(address, 0, RANK_SHIFT);
   if (space == Space::Shared ? owner != rank : owner >= cluster.ctas.size())
-    fault("bounds", "the shared address ", Hex{u32(address)}, " is outside this ", space == Space::Shared ? "block" : "cluster");
+    fault("bounds", "the shared address ", Hex{u32(address)}, " is outside this ",
+          space == Space::Shared ? "block" : "cluster");
   check_shared(offset, size);
-  if (offset & (alignment - 1)) fault("misaligned", describe_shared(offset), " is not aligned to ", alignment, " bytes");
+  if (offset & (alignment - 1))
+    fault("misaligned", describe_shared(offset), " is not aligned to ", alignment, " bytes");
   return {owner == rank ? this : &cluster.ctas[owner], offset};
 }
 
 Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
-    : launch(launch), program(launch.program), index(unflatten(number, launch.clusters)), timing(Timing(launch.request.seed % 3)) {
+    : launch(launch),
+      program(launch.program),
+      index(unflatten(number, launch.clusters)),
+      timing(Timing(launch.request.seed % 3)) {
   const Request& request = launch.request;
   starting_registers = registers_at_launch(launch);
   steps_allowed = request.step_limit;
@@ -82,7 +90,8 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
     u64 block = at[0] + u64(request.grid[0]) * (at[1] + u64(request.grid[1]) * at[2]);
     for (u32 n = 0; n < per_block; n++) {
       size_t slot = size_t(rank * per_block + n) * program.slots;
-      warps.emplace_back(cta, n, &storage.regs[slot], &storage.marks[slot], request.counts + (block * per_block + n) * UNITS);
+      warps.emplace_back(cta, n, &storage.regs[slot], &storage.marks[slot],
+                         request.counts + (block * per_block + n) * UNITS);
     }
     cta.live_warps = per_block;
   }
@@ -91,7 +100,8 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
 }
 
 u32 Cluster::new_agent() {
-  if (agents == MOST_AGENTS) fault("unsupported", "a cluster with this many mbarriers and issuing threads is not emulated");
+  if (agents == MOST_AGENTS)
+    fault("unsupported", "a cluster with this many mbarriers and issuing threads is not emulated");
   return agents++;
 }
 
@@ -143,17 +153,19 @@ void Cluster::run() {
   u32 patience = 16 << random.below(3) * 3;  // How many slices a warp's priority lasts, on average.
   while (live_warps) {
     if (timing == Timing::Random)
-      while (!random.below(3) && advance()) {}
+      while (!random.below(3) && advance()) {
+      }
+    else if (!random.below(4096)) advance();  // Or a warp that polls in a long loop would hold it off for ever.
     if (Warp* warp = choose_warp()) {
       warp->run_slice();
       if (!random.below(patience)) warp->priority = random.next();
     } else if (!advance()) {
       report_stall();
     }
-    if (steps > steps_allowed)
-      fault("step_limit", "no end after ", launch.request.step_limit, " steps: ", positions());
+    if (steps > steps_allowed) fault("step_limit", "no end after ", launch.request.step_limit, " steps: ", positions());
   }
-  while (advance()) {}
+  while (advance()) {
+  }
   check_exits();
 }
 
@@ -169,7 +181,8 @@ string Cluster::positions() const {
       for (const Path& path : paths) {
         state += cat(state.empty() ? "" : " and ", paths.size() > 1 ? cat("lanes ", Hex{path.lanes}, " ") : "");
         if (path.wait) state += cat("in ", program.where(*path.wait->inst), " waiting for ", path.wait->reason());
-        else state += cat("at ", program.where(program.code[path.pc]), path.gathering ? " waiting for other lanes" : "");
+        else
+          state += cat("at ", program.where(program.code[path.pc]), path.gathering ? " waiting for other lanes" : "");
       }
       auto same = std::find_if(alike.begin(), alike.end(), [&](const auto& entry) { return entry.first == state; });
       if (same == alike.end()) alike.push_back({state, {warp.index}});
@@ -177,7 +190,8 @@ string Cluster::positions() const {
     }
     text += cat(text.empty() ? "in " : ". In ", cta.name(), ": ");
     for (const auto& [state, indices] : alike)
-      text += cat(&state == &alike[0].first ? "" : "; ", indices.size() > 1 ? "warps " : "warp ", ranges(indices), " ", state);
+      text += cat(&state == &alike[0].first ? "" : "; ", indices.size() > 1 ? "warps " : "warp ", ranges(indices), " ",
+                  state);
   }
   return text;
 }
@@ -197,8 +211,8 @@ void Cluster::check_exits() {
     for (u32 cell = 0; cell < cta.memory.shared_shadow.size(); cell++) release.touch(cell, 0xffff);
     for (auto [column, allocation] : cta.allocations)
       if (launch.is_new(allocation.by, exit.inst))
-        launch.report("leak", cat(cta.name(), " never frees the ", allocation.columns, " columns of tensor memory from ",
-                                  program.where(*allocation.by)));
+        launch.report("leak", cat(cta.name(), " never frees the ", allocation.columns,
+                                  " columns of tensor memory from ", program.where(*allocation.by)));
   }
 }
 
@@ -214,9 +228,10 @@ void Cluster::report_undefined_output(Epoch by, u64 address) {
   string origins;
   for (Epoch read : undefined_reads)
     origins += cat(origins.empty() ? "" : "; ", warps[read.warp].name(), ", ", program.where(*read.inst));
-  launch.report("uninitialized",
-                cat(warps[by.warp].name(), ", ", program.where(*by.inst), ": the value for global address ", Hex{address},
-                    origins.empty() ? " comes from a register that nothing wrote"
-                                    : " comes from memory or a register that nothing wrote. The first reads of such memory: ",
-                    origins));
+  launch.report(
+      "uninitialized",
+      cat(warps[by.warp].name(), ", ", program.where(*by.inst), ": the value for global address ", Hex{address},
+          origins.empty() ? " comes from a register that nothing wrote"
+                          : " comes from memory or a register that nothing wrote. The first reads of such memory: ",
+          origins));
 }

@@ -1,12 +1,40 @@
 #include "decoder.h"
 
 const vector<string_view> SPECIAL_REGISTERS = {
-    "%tid.x", "%tid.y", "%tid.z", "%ntid.x", "%ntid.y", "%ntid.z",
-    "%ctaid.x", "%ctaid.y", "%ctaid.z", "%nctaid.x", "%nctaid.y", "%nctaid.z",
-    "%cluster_ctaid.x", "%cluster_ctaid.y", "%cluster_ctaid.z", "%cluster_nctaid.x", "%cluster_nctaid.y", "%cluster_nctaid.z",
-    "%clusterid.x", "%clusterid.y", "%clusterid.z", "%nclusterid.x", "%nclusterid.y", "%nclusterid.z",
-    "%laneid", "%warpid", "%cluster_ctarank", "%cluster_nctarank", "%dynamic_smem_size",
-    "%lanemask_eq", "%lanemask_lt", "%lanemask_le", "%lanemask_gt", "%lanemask_ge",
+    "%tid.x",
+    "%tid.y",
+    "%tid.z",
+    "%ntid.x",
+    "%ntid.y",
+    "%ntid.z",
+    "%ctaid.x",
+    "%ctaid.y",
+    "%ctaid.z",
+    "%nctaid.x",
+    "%nctaid.y",
+    "%nctaid.z",
+    "%cluster_ctaid.x",
+    "%cluster_ctaid.y",
+    "%cluster_ctaid.z",
+    "%cluster_nctaid.x",
+    "%cluster_nctaid.y",
+    "%cluster_nctaid.z",
+    "%clusterid.x",
+    "%clusterid.y",
+    "%clusterid.z",
+    "%nclusterid.x",
+    "%nclusterid.y",
+    "%nclusterid.z",
+    "%laneid",
+    "%warpid",
+    "%cluster_ctarank",
+    "%cluster_nctarank",
+    "%dynamic_smem_size",
+    "%lanemask_eq",
+    "%lanemask_lt",
+    "%lanemask_le",
+    "%lanemask_gt",
+    "%lanemask_ge",
 };
 
 namespace {
@@ -14,12 +42,27 @@ namespace {
 constexpr u32 MOST_SLOTS = 1 << 18;
 
 constexpr std::pair<string_view, Type> TYPES[] = {
-    {"b32", B32}, {"f32", F32}, {"s32", {Type::Signed, 32}}, {"u32", {Type::Unsigned, 32}},
-    {"b64", B64}, {"f64", {Type::Float, 64}}, {"s64", {Type::Signed, 64}}, {"u64", {Type::Unsigned, 64}},
-    {"b16", B16}, {"f16", {Type::Half, 16}}, {"s16", {Type::Signed, 16}}, {"u16", {Type::Unsigned, 16}},
-    {"b8", {Type::Untyped, 8}}, {"s8", {Type::Signed, 8}}, {"u8", {Type::Unsigned, 8}},
-    {"pred", PRED}, {"b128", B128}, {"bf16", {Type::BFloat, 16}},
-    {"f32x2", {Type::Float, 64, 2}}, {"f16x2", {Type::Half, 32, 2}}, {"bf16x2", {Type::BFloat, 32, 2}},
+    {"b32", B32},
+    {"f32", F32},
+    {"s32", {Type::Signed, 32}},
+    {"u32", {Type::Unsigned, 32}},
+    {"b64", B64},
+    {"f64", {Type::Float, 64}},
+    {"s64", {Type::Signed, 64}},
+    {"u64", {Type::Unsigned, 64}},
+    {"b16", B16},
+    {"f16", {Type::Half, 16}},
+    {"s16", {Type::Signed, 16}},
+    {"u16", {Type::Unsigned, 16}},
+    {"b8", {Type::Untyped, 8}},
+    {"s8", {Type::Signed, 8}},
+    {"u8", {Type::Unsigned, 8}},
+    {"pred", PRED},
+    {"b128", B128},
+    {"bf16", {Type::BFloat, 16}},
+    {"f32x2", {Type::Float, 64, 2}},
+    {"f16x2", {Type::Half, 32, 2}},
+    {"bf16x2", {Type::BFloat, 32, 2}},
 };
 
 const Type* type_named(string_view name) {
@@ -72,9 +115,10 @@ Type Decoder::last_type() const {
 }
 
 Space Decoder::space() {
-  constexpr std::pair<string_view, Space> SPACES[] = {
-      {"global", Space::Global}, {"shared", Space::Shared}, {"shared::cta", Space::Shared}, {"local", Space::Local},
-      {"shared::cluster", Space::Cluster}, {"param", Space::Param}, {"param::entry", Space::Param}};
+  constexpr std::pair<string_view, Space> SPACES[] = {{"global", Space::Global},           {"shared", Space::Shared},
+                                                      {"shared::cta", Space::Shared},      {"local", Space::Local},
+                                                      {"shared::cluster", Space::Cluster}, {"param", Space::Param},
+                                                      {"param::entry", Space::Param}};
   for (string_view modifier : modifiers)
     for (auto [name, space] : SPACES)
       if (name == modifier) return take(name), space;
@@ -132,7 +176,9 @@ u64 Decoder::number(const Operand& operand, Type type) const {
   u64 bits = hex_float ? parse_integer(cat("0x", text.substr(2)), statement->line) : 0;
   if (hex_float && type.bits == (prefix == 'f' ? 32u : 64u)) return bits ^ u64(operand.negated) << (type.bits - 1);
   require(hex_float || text.find_first_not_of("0123456789.") == text.npos, "this literal");
-  double value = prefix == 'f' ? bit_cast<float>(u32(bits)) : prefix == 'd' ? bit_cast<double>(bits) : atof(string(text).c_str());
+  double value = prefix == 'f'   ? bit_cast<float>(u32(bits))
+                 : prefix == 'd' ? bit_cast<double>(bits)
+                                 : atof(string(text).c_str());
   if (operand.negated) value = -value;
   return type.bits == 32 ? bit_cast<u32>(float(value)) : bit_cast<u64>(value);
 }
@@ -266,8 +312,9 @@ void Decoder::aligned() {
 }
 
 void Decoder::dispatch() {
-  for (auto family : {decode_move, decode_float, decode_integer, decode_convert, decode_control, decode_warp, decode_memory,
-                      decode_barrier, decode_mbarrier, decode_copy, decode_launch_control, decode_wgmma, decode_tensor_memory}) {
+  for (auto family :
+       {decode_move, decode_float, decode_integer, decode_convert, decode_control, decode_warp, decode_memory,
+        decode_barrier, decode_mbarrier, decode_copy, decode_launch_control, decode_wgmma, decode_tensor_memory}) {
     if (!family(*this)) continue;
     if (!modifiers.empty()) throw Unsupported{cat("the modifier .", modifiers[0])};
     return require(!operands_left(), "this number of operands");
@@ -332,7 +379,8 @@ Program decode(string_view text) {
 string Program::where(const Inst& inst) const {
   // The opcode's first few parts say what an instruction is; the rest is in the file.
   size_t end = inst.opcode.find('.');
-  for (int parts = inst.opcode.starts_with("cp.") ? 3 : 1; parts-- && end != string_view::npos;) end = inst.opcode.find('.', end + 1);
+  for (int parts = inst.opcode.starts_with("cp.") ? 3 : 1; parts-- && end != string_view::npos;)
+    end = inst.opcode.find('.', end + 1);
   string text = cat("`", inst.opcode.substr(0, end), "` at PTX line ", inst.line);
   auto file = module.files.find(inst.source_file);
   if (file == module.files.end() || !inst.source_line) return text;

@@ -46,7 +46,9 @@ class Decoder {
   u32 sources(Type type);  // A list or a single operand. Gives the count.
   u32 dests(Type type);
   u32 slots_of(const Operand& operand);
-  bool is_predicate(const Operand& operand) { return operand.kind == Operand::Name && find_register(operand.text).bits == 1; }
+  bool is_predicate(const Operand& operand) {
+    return operand.kind == Operand::Name && find_register(operand.text).bits == 1;
+  }
   void constant(u32 value) { inst.in.push_back(literal(value, 1)); }
   i64 immediate();
   AddressOperand address(const Operand& base);

@@ -8,7 +8,8 @@
 enum Mode : u32 {};
 
 template <class T>
-constexpr Type TYPE_OF = std::is_same_v<T, bool> ? PRED : Type{std::is_floating_point_v<T> ? Type::Float : Type::Untyped, sizeof(T) * 8};
+constexpr Type TYPE_OF =
+    std::is_same_v<T, bool> ? PRED : Type{std::is_floating_point_v<T> ? Type::Float : Type::Untyped, sizeof(T) * 8};
 
 // A value of under 32 bits lies in the low bits of its slot, and the rest may hold anything.
 template <class T>

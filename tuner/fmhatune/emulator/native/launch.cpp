@@ -3,7 +3,7 @@
 namespace {
 
 constexpr u32 MOST_FINDINGS = 20, MOST_SHARED_BYTES = 232448, MOST_CLUSTER_BLOCKS = 16, MOST_THREADS = 1024;
-constexpr u64 MOST_STATE_BYTES = 2ull << 30;
+constexpr u64 MOST_STATE_BYTES = 1ull << 30;
 
 string shape_text(const Dim3& size) { return cat(size[0], " x ", size[1], " x ", size[2]); }
 
@@ -24,7 +24,8 @@ bool Buffer::holds(u64 offset, u64 size) const {
   return offset + size <= run;
 }
 
-Launch::Launch(const Request& request, const Program& program) : request(request), program(program), random{request.seed} {
+Launch::Launch(const Request& request, const Program& program)
+    : request(request), program(program), random{request.seed} {
   validate();
   params.resize(program.module.param_bytes);
   const u8* next = request.params;
@@ -38,16 +39,20 @@ Launch::Launch(const Request& request, const Program& program) : request(request
 void Launch::validate() const {
   const Module& module = program.module;
   if (request.param_count != module.params.size())
-    throw Malformed{cat("the kernel takes ", module.params.size(), " parameters, and the launch has ", request.param_count)};
+    throw Malformed{
+        cat("the kernel takes ", module.params.size(), " parameters, and the launch has ", request.param_count)};
   for (u32 n = 0; n < request.param_count; n++)
     if (request.param_sizes[n] != module.params[n].size)
-      throw Malformed{cat("parameter ", n, " takes ", module.params[n].size, " bytes, and the launch has ", request.param_sizes[n])};
+      throw Malformed{cat("parameter ", n, " takes ", module.params[n].size, " bytes, and the launch has ",
+                          request.param_sizes[n])};
   for (u32 axis = 0; axis < 3; axis++) {
     if (!request.block[axis] || request.block[axis] > MOST_THREADS || volume(request.block) > MOST_THREADS)
       throw Malformed{cat("a block of ", shape_text(request.block), " threads cannot be launched")};
     u32 size = request.cluster[axis];
-    if (!size || size > MOST_CLUSTER_BLOCKS || volume(request.cluster) > MOST_CLUSTER_BLOCKS || request.grid[axis] % size)
-      throw Malformed{cat("a grid of ", shape_text(request.grid), " cannot have clusters of ", shape_text(request.cluster))};
+    if (!size || size > MOST_CLUSTER_BLOCKS || volume(request.cluster) > MOST_CLUSTER_BLOCKS ||
+        request.grid[axis] % size)
+      throw Malformed{
+          cat("a grid of ", shape_text(request.grid), " cannot have clusters of ", shape_text(request.cluster))};
   }
   for (const auto& [name, numbers] : module.directives) {
     Dim3 wanted = as_dim3(numbers);
@@ -83,7 +88,8 @@ bool Launch::is_new(const Inst* first, const Inst* second) {
 }
 
 void Launch::run() {
-  Storage storage(*this);
+  thread_local Storage storage;
+  storage.fit(*this);
   try {
     while (next_cluster < volume(clusters)) Cluster(*this, storage, next_cluster++).run();
   } catch (const Fault& fatal) {

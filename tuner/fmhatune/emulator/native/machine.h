@@ -12,15 +12,21 @@ constexpr u8 POISON = 0xff;  // Fills memory that nothing has written: a NaN in 
 // Generic addresses of the spaces other than global lie in windows that no buffer can have.
 constexpr u32 WINDOW_SHIFT = 60;
 inline u64 window(Space space) {
-  return u64(space == Space::Shared || space == Space::Cluster ? 1 : space == Space::Param ? 2 : space == Space::Local ? 3 : 0)
+  return u64(space == Space::Shared || space == Space::Cluster ? 1
+             : space == Space::Param                           ? 2
+             : space == Space::Local                           ? 3
+                                                               : 0)
          << WINDOW_SHIFT;
 }
 
 // An operation that has been issued and has yet to happen.
 struct Pending {
   Epoch by;
-  Clock clock;  // What its issuer could see.
+  Clock clock;         // What its issuer could see.
+  Clock strict_clock;  // What of that it could see in tensor memory. Empty unless the run is strict.
   std::function<void(const Pending&)> happen;
+
+  const Clock& tensor_clock() const { return strict_clock[by.agent] ? strict_clock : clock; }
 };
 
 // Asynchronous operations that happen in the order of their issue, numbered from 1.
@@ -54,6 +60,7 @@ struct Mbarrier {
   u32 phase = 0, expected = 0, pending = 0;
   i64 bytes = 0;
   Clock arriving, completed;
+  bool observed = true;  // Whether any wait has seen the last phase end.
 };
 
 // A barrier that counts warps: one of a block's 16 named ones, or the cluster's.
@@ -61,6 +68,7 @@ struct Meeting {
   struct Round {
     Clock clock;
     u32 arrived = 0, expected = 0, votes = 0, voters = 0;  // `expected` is 0 for all that have not exited.
+    u32 passed = 0;                                        // The warps that have arrived without waiting.
     bool over = false;
   };
   std::shared_ptr<Round> round = std::make_shared<Round>();
@@ -112,6 +120,9 @@ struct Warp {
   Path path;
   vector<Path> parked;
   Clock clock, fenced;  // `fenced` is the clock at the last fence, which is all that a relaxed arrival publishes.
+  // In a strict run: the clock at the last tcgen05.fence::after_thread_sync, and the warp's own finished loads and
+  // stores.
+  Clock strict_clock;
   vector<Poll> polls;
   vector<u8> local, local_undefined;
   Queue results;  // wgmma or tcgen05.ld: whatever writes registers asynchronously.
@@ -157,7 +168,7 @@ struct Warp {
   u32 issue(Queue& queue, const Inst& inst, std::function<void(const Pending&)> happen);
   void issue_unordered(const Inst& inst, std::function<void(const Pending&)> happen);
   void await(Queue& queue, u32 number);
-  void await_results(u32 number) { await(results, number), results_seen = std::max(results_seen, number); }
+  void await_results(u32 number);
 
  private:
   bool choose_path();
@@ -218,13 +229,13 @@ struct Cta {
   [[noreturn]] void outside_shared(u64 offset, u32 size) const;
 };
 
-// The large arrays, kept from one cluster to the next.
+// The large arrays, kept from one cluster and one launch to the next: fresh pages cost more than a small kernel's run.
 struct Storage {
-  std::unique_ptr<Lanes[]> regs;
+  vector<Lanes> regs;
   vector<Mark> marks;
   vector<BlockMemory> blocks;
 
-  explicit Storage(const Launch& launch);
+  void fit(const Launch& launch);
 };
 
 enum class Timing { Random, Late, Early };

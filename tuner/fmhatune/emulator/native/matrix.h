@@ -29,4 +29,5 @@ struct Matrix {
 };
 
 // d[n * d_stride + m] (+)= sum over k of a(a_row + m, k) * b(b_row + n, k), for m < 16. The rows of `a` are adjacent.
-void multiply(float* d, u32 d_stride, const Matrix& a, u32 a_row, const Matrix& b, u32 b_row, u32 n_count, bool accumulate);
+void multiply(float* d, u32 d_stride, const Matrix& a, u32 a_row, const Matrix& b, u32 b_row, u32 n_count,
+              bool accumulate);

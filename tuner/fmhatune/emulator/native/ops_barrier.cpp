@@ -13,11 +13,16 @@ void run_named_barrier(Warp& warp, const Inst& inst, u32 lanes) {
   Cta& cta = warp.cta;
   u32 id = warp.uniform(inst.in[0], lanes), count = inst.arg[HasCount] ? warp.uniform(inst.in[1], lanes) : 0;
   if (id >= std::size(cta.named_barriers)) fault("barrier", "there is no named barrier ", id);
-  if (inst.arg[HasCount] && (!count || count % WARP)) fault("barrier", "a count of ", count, " threads is not whole warps");
+  if (inst.arg[HasCount] && (!count || count % WARP))
+    fault("barrier", "a count of ", count, " threads is not whole warps");
   auto round = cta.named_barriers[id].round;
   auto threads = [&cta](u32 count) { return count ? count : cta.live_warps * WARP; };
   if (round->arrived && threads(round->expected) != threads(count))
-    fault("barrier", "named barrier ", id, " is given ", threads(count), " threads while others wait on it for ", threads(round->expected));
+    fault("barrier", "named barrier ", id, " is given ", threads(count), " threads while others wait on it for ",
+          threads(round->expected));
+  if (!inst.arg[Waits] && round->passed >> warp.index & 1)
+    fault("barrier", "the warp arrives at named barrier ", id, " again before its last arrival has been met");
+  round->passed |= u32(!inst.arg[Waits]) << warp.index;
   round->expected = count;
   round->arrived += WARP;
   if (inst.arg[Reduction]) {
@@ -27,13 +32,18 @@ void run_named_barrier(Warp& warp, const Inst& inst, u32 lanes) {
   warp.publish(round->clock);
   cta.named_barriers[id].finish_if_full(cta.live_warps * WARP);
   if (!inst.arg[Waits]) return;
-  warp.block({"deadlock", &inst, [&warp, &inst, round, lanes] {
-    if (!round->over) return false;
-    warp.clock.join(round->clock);
-    u32 results[] = {0, round->votes, round->votes == round->voters, round->votes != 0};
-    if (inst.arg[Reduction]) warp.fill(inst.out[0], results[inst.arg[Reduction]], 0, lanes);
-    return true;
-  }, [=] { return cat("named barrier ", id, " (", round->arrived, " of ", threads(round->expected), " threads have arrived)"); }});
+  warp.block({"deadlock", &inst,
+              [&warp, &inst, round, lanes] {
+                if (!round->over) return false;
+                warp.clock.join(round->clock);
+                u32 results[] = {0, round->votes, round->votes == round->voters, round->votes != 0};
+                if (inst.arg[Reduction]) warp.fill(inst.out[0], results[inst.arg[Reduction]], 0, lanes);
+                return true;
+              },
+              [=] {
+                return cat("named barrier ", id, " (", round->arrived, " of ", threads(round->expected),
+                           " threads have arrived)");
+              }});
 }
 
 void run_cluster_arrive(Warp& warp, const Inst& inst, u32) {
@@ -48,16 +58,18 @@ void run_cluster_arrive(Warp& warp, const Inst& inst, u32) {
 
 void run_cluster_wait(Warp& warp, const Inst& inst, u32) {
   if (!warp.cluster_round) fault("deadlock", "the warp waits at the cluster's barrier without having arrived");
-  warp.block({"deadlock", &inst, [&warp] {
-    if (!warp.cluster_round) return true;  // Another path of the warp has seen it end.
-    if (!warp.cluster_round->over) return false;
-    warp.clock.join(warp.cluster_round->clock);
-    warp.cluster_round.reset();
-    return true;
-  }, [&warp] {
-    u32 arrived = warp.cluster.barrier.round->arrived / WARP;
-    return cat("the cluster's barrier (", arrived, " of ", warp.cluster.live_warps, " warps have arrived)");
-  }});
+  warp.block({"deadlock", &inst,
+              [&warp] {
+                if (!warp.cluster_round) return true;  // Another path of the warp has seen it end.
+                if (!warp.cluster_round->over) return false;
+                warp.clock.join(warp.cluster_round->clock);
+                warp.cluster_round.reset();
+                return true;
+              },
+              [&warp] {
+                u32 arrived = warp.cluster.barrier.round->arrived / WARP;
+                return cat("the cluster's barrier (", arrived, " of ", warp.cluster.live_warps, " warps have arrived)");
+              }});
 }
 
 // Covers every ordinary access that the warp can see, so it may stand on either side of a barrier.

@@ -17,15 +17,18 @@ void run_set_register_limit(Warp& warp, const Inst& inst, u32) {
   // When the block's size sets no limit, the starting count is ptxas's choice, and unknown here.
   if (held != 256 && (grows ? wanted < held : wanted > held))
     fault("registers", "a warp with ", held, " registers cannot ", grows ? "grow" : "shrink", " to ", wanted);
-  warp.block({"registers", &inst, [&warp, wanted] {
-    u32 available = warp.cta.free_registers + warp.register_limit;
-    if (available < wanted) return false;
-    warp.cta.free_registers = available - wanted;
-    warp.register_limit = wanted;
-    return true;
-  }, [&warp, wanted] {
-    return cat(wanted, " registers a thread (it holds ", warp.register_limit, ", and ", warp.cta.free_registers, " more are free)");
-  }});
+  warp.block({"registers", &inst,
+              [&warp, wanted] {
+                u32 available = warp.cta.free_registers + warp.register_limit;
+                if (available < wanted) return false;
+                warp.cta.free_registers = available - wanted;
+                warp.register_limit = wanted;
+                return true;
+              },
+              [&warp, wanted] {
+                return cat(wanted, " registers a thread (it holds ", warp.register_limit, ", and ",
+                           warp.cta.free_registers, " more are free)");
+              }});
 }
 
 // Prefetches only warm caches. No other grid runs, so there is none to wait for or to release.

@@ -25,7 +25,10 @@ double decode_value(u32 bits, u32 kind) {
 }
 
 double whole_number(double value, u32 direction) {
-  return direction == Nearest ? std::nearbyint(value) : direction == Zero ? std::trunc(value) : direction == Down ? std::floor(value) : std::ceil(value);
+  return direction == Nearest ? std::nearbyint(value)
+         : direction == Zero  ? std::trunc(value)
+         : direction == Down  ? std::floor(value)
+                              : std::ceil(value);
 }
 
 // Rounds to the precision of the format first, so that the conversion itself is exact or overflows.
@@ -55,7 +58,8 @@ u64 convert(const Inst& inst, u64 bits) {
   double value;
   if (from_kind <= Type::Signed) {
     Exact exact = integer_value(bits, from_bits, from_kind == Type::Signed);
-    if (to_integer) return integer_value(options & Saturate ? clamp_to(exact, to_bits, to_signed) : exact, to_bits, to_signed);
+    if (to_integer)
+      return integer_value(options & Saturate ? clamp_to(exact, to_bits, to_signed) : exact, to_bits, to_signed);
     value = as_double(exact);
   } else {
     value = decode_value(bits, from_kind);
@@ -75,7 +79,8 @@ void run_convert(Warp& warp, const Inst& inst, u32 lanes) {
   Lanes result[2] = {};
   for (u32 lane : Bits{lanes}) {
     u64 value = 0;
-    for (u32 slot : inst.in) value = value << 16 | convert(inst, inst.arg[FromBits] == 64 ? warp.wide(slot, lane) : warp.regs[slot][lane]);
+    for (u32 slot : inst.in)
+      value = value << 16 | convert(inst, inst.arg[FromBits] == 64 ? warp.wide(slot, lane) : warp.regs[slot][lane]);
     set_lane(result, lane, value);
   }
   put_result(warp, inst, result, lanes);
@@ -88,13 +93,15 @@ bool decode_common_conversion(Decoder& d, Type to, Type from) {
     return bfloat ? lanewise(d, [](float high, float low) -> u32 { return to_bf16(high) << 16 | to_bf16(low); })
                   : lanewise(d, [](float high, float low) -> u32 { return to_f16(high) << 16 | to_f16(low); });
   if (from == F32 && to.kind >= Type::Half)
-    return bfloat ? lanewise(d, [](float a) -> u16 { return to_bf16(a); }) : lanewise(d, [](float a) -> u16 { return to_f16(a); });
+    return bfloat ? lanewise(d, [](float a) -> u16 { return to_bf16(a); })
+                  : lanewise(d, [](float a) -> u16 { return to_f16(a); });
   if (to == F32 && from.kind >= Type::Half)
     return bfloat ? lanewise(d, [](u16 a) { return from_bf16(a); }) : lanewise(d, [](u16 a) { return from_f16(a); });
   if (!to.integer() || !from.integer()) return false;
   if (from.bits == 64 && to.bits == 32 && d.slots_of(d.peek()) == 1) return lanewise(d, [](u64 a) -> u32 { return a; });
   if (from.bits != 32 || to.bits != 64) return false;
-  return from.kind == Type::Signed ? lanewise(d, [](i32 a) -> i64 { return a; }) : lanewise(d, [](u32 a) -> u64 { return a; });
+  return from.kind == Type::Signed ? lanewise(d, [](i32 a) -> i64 { return a; })
+                                   : lanewise(d, [](u32 a) -> u64 { return a; });
 }
 
 }  // namespace

@@ -27,9 +27,11 @@ struct Transfer {
     for (const Row& row : rows) {
       u8* global = row.first < row.end ? cta.cluster.launch.global(row.address, row.end - row.first) : nullptr;
       for (u32 at = 0; at < row_bytes; at += 16) {
-        u32 offset = swizzled(start + at, swizzle_bytes), first = std::max(at, row.first), end = std::min(at + 16, row.end);
+        u32 offset = swizzled(start + at, swizzle_bytes), first = std::max(at, row.first),
+            end = std::min(at + 16, row.end);
         cta.check_shared(offset, 16);
-        if (first < end) act(offset, first - at, end - first, global + (first - row.first), row.address + (first - row.first));
+        if (first < end)
+          act(offset, first - at, end - first, global + (first - row.first), row.address + (first - row.first));
         else act(offset, 0, 0, nullptr, 0);
       }
       start += row_bytes;
@@ -49,15 +51,19 @@ Transfer plan_transfer(Warp& warp, const Inst& inst, u32 lane) {
   u64 address = warp.address(inst.address[GlobalSide], lane);
   if (!inst.arg[Rank]) {
     u32 bytes = warp.regs[inst.in[0]][lane];
-    if (address % 16 || bytes % 16) fault("misaligned", "a bulk copy of ", bytes, " bytes at ", Hex{address}, " is not in units of 16");
+    if (address % 16 || bytes % 16)
+      fault("misaligned", "a bulk copy of ", bytes, " bytes at ", Hex{address}, " is not in units of 16");
     return {bytes, bytes, 16, {{address, 0, bytes}}};
   }
   TensorMap map = read_tensor_map(warp, address);
-  if (map.rank != inst.arg[Rank]) fault("invalid", "the tensor map has ", map.rank, " dimensions, not ", inst.arg[Rank]);
+  if (map.rank != inst.arg[Rank])
+    fault("invalid", "the tensor map has ", map.rank, " dimensions, not ", inst.arg[Rank]);
   i64 corner[5] = {};
   for (u32 axis = 0; axis < map.rank; axis++) corner[axis] = i32(warp.regs[inst.in[axis]][lane]);
-  if (corner[0] * map.element_bytes % 16) fault("misaligned", "the box starts at element ", corner[0], ", which is not on a 16-byte boundary");
-  i64 first = std::clamp<i64>(-corner[0], 0, map.box[0]), end = std::clamp<i64>(i64(map.sizes[0]) - corner[0], first, map.box[0]);
+  if (corner[0] * map.element_bytes % 16)
+    fault("misaligned", "the box starts at element ", corner[0], ", which is not on a 16-byte boundary");
+  i64 first = std::clamp<i64>(-corner[0], 0, map.box[0]),
+      end = std::clamp<i64>(i64(map.sizes[0]) - corner[0], first, map.box[0]);
   Transfer transfer{map.box_bytes(), map.row_bytes(), map.swizzle_bytes, {}};
   transfer.rows.reserve(map.rows());
   u32 at[5] = {};
@@ -76,7 +82,8 @@ Transfer plan_transfer(Warp& warp, const Inst& inst, u32 lane) {
 }
 
 SharedPlace shared_side(Warp& warp, const Inst& inst, u32 lane, const Transfer& transfer) {
-  return warp.cta.locate(inst.space, warp.address(inst.address[SharedSide], lane), transfer.bytes, inst.arg[Rank] ? 128 : 16);
+  return warp.cta.locate(inst.space, warp.address(inst.address[SharedSide], lane), transfer.bytes,
+                         inst.arg[Rank] ? 128 : 16);
 }
 
 void land(const Transfer& transfer, SharedPlace to, SharedPlace barrier, const Pending& operation) {
@@ -105,7 +112,8 @@ void run_bulk_load(Warp& warp, const Inst& inst, u32 lanes) {
     SharedPlace to = shared_side(warp, inst, lane, *transfer);
     SharedPlace barrier = warp.cta.locate(Space::Cluster, warp.address(inst.address[BarrierSide], lane), 8, 8);
     u32 targets = inst.arg[Multicasts] ? warp.regs[inst.in.back()][lane] & 0xffff : 1u << to.cta->rank;
-    if (!targets || targets >> ctas.size()) fault("bounds", "the multicast mask ", Hex{targets}, " does not fit the cluster");
+    if (!targets || targets >> ctas.size())
+      fault("bounds", "the multicast mask ", Hex{targets}, " does not fit the cluster");
     bool paired = inst.arg[CopyCtaGroup] == 2;
     if (!inst.arg[Multicasts] && (barrier.cta->rank ^ to.cta->rank) > paired)
       fault("invalid", "the mbarrier is in ", barrier.cta->name(), ", and the destination in ", to.cta->name());
@@ -138,18 +146,19 @@ void run_bulk_store(Warp& warp, const Inst& inst, u32 lanes) {
     SharedPlace from = shared_side(warp, inst, lane, transfer);
     warp.counts[GlobalBytes] += bytes_inside(transfer);
     warp.counts[SharedBytes] += transfer.bytes;
-    copies.last[lane] = warp.issue(copies.queue, inst, [transfer = std::move(transfer), from](const Pending& operation) {
-      BlockMemory& memory = from.cta->memory;
-      Access access(*from.cta, memory.shared_shadow, operation.clock, operation.by, Async | Read);
-      transfer.for_each_piece(*from.cta, from.offset, [&](u32 offset, u32 skip, u32 size, u8* global, u64 address) {
-        if (!size) return;
-        access.touch(offset / 16, low_bits(size) << skip);
-        memcpy(global, &memory.shared[offset + skip], size);
-        if (!memchr(&memory.shared_undefined[offset + skip], 1, size)) return;
-        from.cta->cluster.note_undefined_read(operation.by);
-        from.cta->cluster.report_undefined_output(operation.by, address);
-      });
-    });
+    copies.last[lane] =
+        warp.issue(copies.queue, inst, [transfer = std::move(transfer), from](const Pending& operation) {
+          BlockMemory& memory = from.cta->memory;
+          Access access(*from.cta, memory.shared_shadow, operation.clock, operation.by, Async | Read);
+          transfer.for_each_piece(*from.cta, from.offset, [&](u32 offset, u32 skip, u32 size, u8* global, u64 address) {
+            if (!size) return;
+            access.touch(offset / 16, low_bits(size) << skip);
+            memcpy(global, &memory.shared[offset + skip], size);
+            if (!memchr(&memory.shared_undefined[offset + skip], 1, size)) return;
+            from.cta->cluster.note_undefined_read(operation.by);
+            from.cta->cluster.report_undefined_output(operation.by, address);
+          });
+        });
   }
 }
 
@@ -164,21 +173,23 @@ void run_small_copy(Warp& warp, const Inst& inst, u32 lanes) {
     u32 given = warp.regs[inst.in[0]][lane], size = !inst.arg[SourceSizeKind] ? given : given & 1 ? 0 : bytes;
     u64 address = warp.address(inst.address[GlobalSide], lane);
     if (size > bytes) fault("invalid", "lane ", lane, " copies ", size, " bytes into ", bytes);
-    if (size && address % bytes) fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", bytes, " bytes");
+    if (size && address % bytes)
+      fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", bytes, " bytes");
     u32 offset = warp.cta.locate(inst.space, warp.address(inst.address[SharedSide], lane), bytes, bytes).offset;
     pieces.push_back({offset, size, size ? warp.cluster.launch.global(address, size) : nullptr});
     warp.counts[GlobalBytes] += size;
     warp.counts[SharedBytes] += bytes;
   }
-  u32 number = warp.issue(warp.small_copies.queue, inst, [pieces = std::move(pieces), bytes, &cta = warp.cta](const Pending& operation) {
-    Access access(cta, cta.memory.shared_shadow, operation.clock, operation.by, Write);
-    for (auto [offset, size, from] : pieces) {
-      u8 piece[16] = {};
-      if (size) memcpy(piece, from, size);
-      access.touch_bytes(offset, bytes);
-      cta.write_shared(offset, piece, bytes);
-    }
-  });
+  u32 number = warp.issue(warp.small_copies.queue, inst,
+                          [pieces = std::move(pieces), bytes, &cta = warp.cta](const Pending& operation) {
+                            Access access(cta, cta.memory.shared_shadow, operation.clock, operation.by, Write);
+                            for (auto [offset, size, from] : pieces) {
+                              u8 piece[16] = {};
+                              if (size) memcpy(piece, from, size);
+                              access.touch_bytes(offset, bytes);
+                              cta.write_shared(offset, piece, bytes);
+                            }
+                          });
   for (u32 lane : Bits{lanes}) warp.small_copies.last[lane] = number;
 }
 
@@ -200,8 +211,10 @@ void decode_global_side(Decoder& d) {
   const Operand& box = d.operand();
   d.require(box.kind == Operand::Address && box.items.size() >= 2);
   inst.address[GlobalSide] = d.address(box.items[0]);
-  if (box.items[1].kind == Operand::List) for (const Operand& item : box.items[1].items) d.source(item, B32);
-  else for (size_t n = 1; n < box.items.size(); n++) d.source(box.items[n], B32);
+  if (box.items[1].kind == Operand::List)
+    for (const Operand& item : box.items[1].items) d.source(item, B32);
+  else
+    for (size_t n = 1; n < box.items.size(); n++) d.source(box.items[n], B32);
   d.require(inst.in.size() == inst.arg[Rank], "this number of coordinates");
 }
 
@@ -220,7 +233,8 @@ void decode_bulk_copy(Decoder& d) {
   Space to = d.space(), from = d.space();
   bool loads = from == Space::Global;
   inst.space = loads ? to : from;
-  d.require(loads ? to == Space::Shared || to == Space::Cluster : to == Space::Global && from == Space::Shared, "this direction");
+  d.require(loads ? to == Space::Shared || to == Space::Cluster : to == Space::Global && from == Space::Shared,
+            "this direction");
   if (loads) inst.address[SharedSide] = d.address();
   decode_global_side(d);
   if (!loads) inst.address[SharedSide] = d.address();

@@ -32,8 +32,9 @@ void map_floats(Lanes& to, const Lanes& from, F function) {
 inline float power_of_two(float x) {
   float bounded = x > -160 ? (x < 130 ? x : 130) : -160;
   float whole = std::nearbyint(bounded), f = bounded - whole;
-  float series = 1.5252734e-5f;  // Taylor's, of 2^f: ln(2)^n / n!
-  for (float term : {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f}) series = series * f + term;
+  // Taylor's series of 2^f, whose coefficients are ln(2)^n / n!.
+  float tail = 9.6181291e-3f + f * (1.3333558e-3f + f * (1.5403530e-4f + f * 1.5252734e-5f));
+  float series = 1 + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * tail)));
   i32 first = i32(whole) >> 1, second = i32(whole) - first;  // Two steps, as 2^whole may be no normal float.
   float value = series * bit_cast<float>((first + 127) << 23) * bit_cast<float>((second + 127) << 23);
   return x != x ? x : value;
@@ -113,7 +114,8 @@ struct FloatOperation {
   Unit unit = Arithmetic;
 };
 
-#define KERNEL(expression) float_kernel([](float a, [[maybe_unused]] float b, [[maybe_unused]] float c) -> float { return expression; })
+#define KERNEL(expression) \
+  float_kernel([](float a, [[maybe_unused]] float b, [[maybe_unused]] float c) -> float { return expression; })
 
 FloatOperation extremum(Decoder& d) {
   u32 operands = d.operands_left() == 4 ? 3 : 2;
@@ -154,26 +156,33 @@ bool decode_float_test(Decoder& d) {
     constexpr u32 CLASSES[] = {0b00111, 0b01000, 0b01111, 0b10000, 0b00101, 0b00010};
     int test = d.pick({"finite", "infinite", "number", "notanumber", "normal", "subnormal"});
     d.require(test >= 0);
-    return lanewise(d, [](u32 bits, Mode classes) -> bool {
-      bits &= 0x7fffffff;
-      return classes >> ((bits > 0) + (bits >= 0x800000) + (bits >= 0x7f800000) + (bits > 0x7f800000)) & 1;
-    }, CLASSES[test]);
+    return lanewise(
+        d,
+        [](u32 bits, Mode classes) -> bool {
+          bits &= 0x7fffffff;
+          return classes >> ((bits > 0) + (bits >= 0x800000) + (bits >= 0x7f800000) + (bits > 0x7f800000)) & 1;
+        },
+        CLASSES[test]);
   }
   // Each name's place is its set of outcomes, less one.
   int test = d.pick({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ", "leu", "gtu", "neu", "geu"});
   d.require(test >= 0, "this comparison");
   if (!d.take("ftz")) return decode_comparison<float>(d, test + 1);
-  return lanewise(d, [](float a, float b, Mode outcomes) -> bool {
-    a = flushed(a), b = flushed(b);
-    return u32(outcomes) & (a < b ? Less : a == b ? Equal : a > b ? Greater : Unordered);
-  }, test + 1);
+  return lanewise(
+      d,
+      [](float a, float b, Mode outcomes) -> bool {
+        a = flushed(a), b = flushed(b);
+        return u32(outcomes) & (a < b ? Less : a == b ? Equal : a > b ? Greater : Unordered);
+      },
+      test + 1);
 }
 
 }  // namespace
 
 bool decode_float(Decoder& d) {
-  static const std::set<string_view> NAMES = {"add", "sub", "mul", "fma", "mad", "min", "max", "neg", "abs", "copysign", "div",
-      "rcp", "sqrt", "ex2", "lg2", "rsqrt", "tanh", "sin", "cos", "setp", "testp"};
+  static const std::set<string_view> NAMES = {"add", "sub",   "mul",      "fma", "mad", "min",  "max",
+                                              "neg", "abs",   "copysign", "div", "rcp", "sqrt", "ex2",
+                                              "lg2", "rsqrt", "tanh",     "sin", "cos", "setp", "testp"};
   if (!NAMES.contains(d.mnemonic) || d.last_type().integer() || d.last_type() == PRED) return false;
   if (d.mnemonic == "setp" || d.mnemonic == "testp") return decode_float_test(d);
   Type type = d.type();

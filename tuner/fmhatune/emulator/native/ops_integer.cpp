@@ -6,9 +6,10 @@
 namespace {
 
 template <class T>
-using Doubled = std::conditional_t<sizeof(T) == 2, std::conditional_t<std::is_signed_v<T>, i32, u32>,
-                std::conditional_t<sizeof(T) == 4, std::conditional_t<std::is_signed_v<T>, i64, u64>,
-                                   std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>>>;
+using Doubled =
+    std::conditional_t<sizeof(T) == 2, std::conditional_t<std::is_signed_v<T>, i32, u32>,
+                       std::conditional_t<sizeof(T) == 4, std::conditional_t<std::is_signed_v<T>, i64, u64>,
+                                          std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>>>;
 
 template <class T>
 bool decode_product(Decoder& d) {
@@ -20,10 +21,12 @@ bool decode_product(Decoder& d) {
                : lanewise(d, [](T a, T b) -> T { return W(a) * b >> BITS; });
   if constexpr (BITS < 64)
     if (d.take("wide"))
-      return add ? lanewise(d, [](T a, T b, W c) -> W { return W(a) * b + c; }) : lanewise(d, [](T a, T b) -> W { return W(a) * b; });
+      return add ? lanewise(d, [](T a, T b, W c) -> W { return W(a) * b + c; })
+                 : lanewise(d, [](T a, T b) -> W { return W(a) * b; });
   using U = std::make_unsigned_t<T>;
   d.need("lo");
-  return add ? lanewise(d, [](U a, U b, U c) -> U { return a * b + c; }) : lanewise(d, [](U a, U b) -> U { return a * b; });
+  return add ? lanewise(d, [](U a, U b, U c) -> U { return a * b + c; })
+             : lanewise(d, [](U a, U b) -> U { return a * b; });
 }
 
 // Operations that depend on the sign.
@@ -44,12 +47,16 @@ bool decode_ordered(Decoder& d) {
       if (d.take("relu"))
         return name == "min" ? lanewise(d, [](T a, T b) -> T { return std::max(std::min(a, b), 0); })
                              : lanewise(d, [](T a, T b) -> T { return std::max(std::max(a, b), 0); });
-    return name == "min" ? lanewise(d, [](T a, T b) -> T { return a < b ? a : b; }) : lanewise(d, [](T a, T b) -> T { return a > b ? a : b; });
+    return name == "min" ? lanewise(d, [](T a, T b) -> T { return a < b ? a : b; })
+                         : lanewise(d, [](T a, T b) -> T { return a > b ? a : b; });
   }
-  if (name == "shr") return lanewise(d, [](T a, u32 by) -> T { return by < BITS ? a >> by : SIGNED ? a >> (BITS - 1) : 0; });
+  if (name == "shr")
+    return lanewise(d, [](T a, u32 by) -> T { return by < BITS ? a >> by : SIGNED ? a >> (BITS - 1) : 0; });
   // The manual leaves division by zero to the machine. Here it gives all ones.
-  if (name == "div") return lanewise(d, [](T a, T b) -> T { return !b ? T(-1) : SIGNED && b == T(-1) ? T(-a) : T(a / b); });
-  if (name == "rem") return lanewise(d, [](T a, T b) -> T { return !b ? T(-1) : SIGNED && b == T(-1) ? T(0) : T(a % b); });
+  if (name == "div")
+    return lanewise(d, [](T a, T b) -> T { return !b ? T(-1) : SIGNED && b == T(-1) ? T(-a) : T(a / b); });
+  if (name == "rem")
+    return lanewise(d, [](T a, T b) -> T { return !b ? T(-1) : SIGNED && b == T(-1) ? T(0) : T(a % b); });
   if constexpr (SIGNED)
     if (name == "abs") return lanewise(d, [](T a) -> T { return a < 0 ? -a : a; });
   if constexpr (BITS >= 32) {
@@ -63,10 +70,13 @@ bool decode_ordered(Decoder& d) {
         return T(U(a) << (BITS - first - count)) >> (BITS - count);
       });
     if (name == "bfind")
-      return lanewise(d, [](T a, Mode as_shift) -> u32 {
-        U bits = a < 0 ? ~a : a;
-        return !bits ? ALL : as_shift ? std::countl_zero(bits) : BITS - 1 - std::countl_zero(bits);
-      }, d.take("shiftamt"));
+      return lanewise(
+          d,
+          [](T a, Mode as_shift) -> u32 {
+            U bits = a < 0 ? ~a : a;
+            return !bits ? ALL : as_shift ? std::countl_zero(bits) : BITS - 1 - std::countl_zero(bits);
+          },
+          d.take("shiftamt"));
   }
   throw Unsupported{"this type"};
 }
@@ -110,7 +120,8 @@ bool decode_word_only(Decoder& d) {
   if (d.mnemonic == "lop3")
     return lanewise(d, [](u32 a, u32 b, u32 c, u32 table) -> u32 {
       u32 result = 0;
-      for (u32 row = 0; row < 8; row++) result |= -(table >> row & 1) & (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+      for (u32 row = 0; row < 8; row++)
+        result |= -(table >> row & 1) & (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
       return result;
     });
   if (d.mnemonic == "prmt")
@@ -125,16 +136,22 @@ bool decode_word_only(Decoder& d) {
   int clamp = d.pick({"wrap", "clamp"});
   d.require(clamp >= 0);
   if (d.mnemonic == "bmsk")
-    return lanewise(d, [](u32 first, u32 count, Mode clamp) -> u32 {
-      if (!clamp) first &= 31, count &= 31;
-      return first >= 32 ? 0 : low_bits(count) << first;
-    }, clamp);
+    return lanewise(
+        d,
+        [](u32 first, u32 count, Mode clamp) -> u32 {
+          if (!clamp) first &= 31, count &= 31;
+          return first >= 32 ? 0 : low_bits(count) << first;
+        },
+        clamp);
   int right = d.pick({"l", "r"});
   d.require(right >= 0);
-  return lanewise(d, [](u32 low, u32 high, u32 by, Mode mode) -> u32 {
-    by = mode & 1 ? std::min(by, 32u) : by & 31;
-    return (u64(high) << 32 | low) >> (mode & 2 ? by : 32 - by);
-  }, clamp | right << 1);
+  return lanewise(
+      d,
+      [](u32 low, u32 high, u32 by, Mode mode) -> u32 {
+        by = mode & 1 ? std::min(by, 32u) : by & 31;
+        return (u64(high) << 32 | low) >> (mode & 2 ? by : 32 - by);
+      },
+      clamp | right << 1);
 }
 
 bool decode_predicate_logic(Decoder& d) {
@@ -155,13 +172,16 @@ void run_negation(Warp& warp, const Inst& inst, u32 lanes) {
 
 bool decode_integer(Decoder& d) {
   static const std::set<string_view> WORD_ONLY = {"lop3", "prmt", "shf", "bmsk"};
-  static const std::set<string_view> ANY_WIDTH = {"add", "sub", "neg", "and", "or", "xor", "not", "cnot", "shl", "shr", "popc", "clz",
-      "brev", "bfi", "bfe", "bfind", "mul", "mad", "setp", "min", "max", "div", "rem", "abs"};
+  static const std::set<string_view> ANY_WIDTH = {"add", "sub", "neg",  "and", "or",   "xor", "not", "cnot",
+                                                  "shl", "shr", "popc", "clz", "brev", "bfi", "bfe", "bfind",
+                                                  "mul", "mad", "setp", "min", "max",  "div", "rem", "abs"};
   if (WORD_ONLY.contains(d.mnemonic)) return decode_word_only(d);
   if (!ANY_WIDTH.contains(d.mnemonic)) return false;
   Type type = d.type();
   if (type == PRED) return decode_predicate_logic(d);
   d.require(type.integer() && type.bits >= 16 && type.bits <= 64, "this type");
   bool is_signed = type.kind == Type::Signed;
-  return type.bits == 16 ? decode_width<u16>(d, is_signed) : type.bits == 32 ? decode_width<u32>(d, is_signed) : decode_width<u64>(d, is_signed);
+  return type.bits == 16   ? decode_width<u16>(d, is_signed)
+         : type.bits == 32 ? decode_width<u32>(d, is_signed)
+                           : decode_width<u64>(d, is_signed);
 }

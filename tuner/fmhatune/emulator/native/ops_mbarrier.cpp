@@ -35,17 +35,22 @@ void complete_phase_if_due(Mbarrier& barrier) {
   barrier.arriving.clear();
   barrier.pending = barrier.expected;
   barrier.phase++;
+  barrier.observed = false;
 }
 
 void add_bytes(SharedPlace place, Mbarrier& barrier, i64 bytes) {
   barrier.bytes += bytes;
-  if (std::abs(barrier.bytes) > MOST_COUNT) fault("barrier", "the transaction count of ", mbarrier_name(place), " overflows");
+  if (std::abs(barrier.bytes) > MOST_COUNT)
+    fault("barrier", "the transaction count of ", mbarrier_name(place), " overflows");
 }
 
 void arrive(SharedPlace place, Mbarrier& barrier, u32 count) {
   if (!count || count > barrier.pending)
-    fault("barrier", mbarrier_name(place), " gets ", count, " arrivals in phase ", barrier.phase, ", which lacks ", barrier.pending,
-          " of its ", barrier.expected, " and ", barrier.bytes, " bytes");
+    fault("barrier", mbarrier_name(place), " gets ", count, " arrivals in phase ", barrier.phase, ", which lacks ",
+          barrier.pending, " of its ", barrier.expected, " and ", barrier.bytes, " bytes");
+  if (!barrier.observed && place.cta->cluster.launch.request.strict)
+    fault("barrier", mbarrier_name(place), " gets an arrival in phase ", barrier.phase,
+          " before any wait has seen the phase before end");
   barrier.pending -= count;
   complete_phase_if_due(barrier);
 }
@@ -58,7 +63,8 @@ void run_mbarrier_init(Warp& warp, const Inst& inst, u32 lanes) {
     touch_mbarrier(place, warp.clock, warp.now(inst), Write);
     place.cta->write_shared(place.offset, &LIVE_MBARRIER, 8);
     Mbarrier& barrier = place.cta->mbarriers[place.offset];
-    barrier = {barrier.agent == NONE ? warp.cluster.new_agent() : barrier.agent, barrier.time + 1, 0, count, count, 0, {}, {}};
+    barrier = {
+        barrier.agent == NONE ? warp.cluster.new_agent() : barrier.agent, barrier.time + 1, 0, count, count, 0, {}, {}};
   }
 }
 
@@ -118,16 +124,23 @@ void run_mbarrier_bytes(Warp& warp, const Inst& inst, u32 lanes) {
 // lanes are spinning, and they sleep until one of the barriers that they have been testing changes phase.
 void poll_failed(Warp& warp, const Inst& inst, SharedPlace place, const Mbarrier& barrier) {
   u64 now = warp.counts[Instructions];
-  std::erase_if(warp.polls, [&](const Poll& poll) { return poll.at + LONGEST_SPIN < now || poll.barrier->time != poll.time; });
+  std::erase_if(warp.polls,
+                [&](const Poll& poll) { return poll.at + LONGEST_SPIN < now || poll.barrier->time != poll.time; });
   auto same = [&](const Poll& poll) { return poll.inst == &inst && poll.barrier == &barrier; };
-  if (std::none_of(warp.polls.begin(), warp.polls.end(), same)) return warp.polls.push_back({&inst, &barrier, barrier.time, now});
-  warp.block({"deadlock", &inst, [polls = warp.polls] {
-    return std::any_of(polls.begin(), polls.end(), [](const Poll& poll) { return poll.barrier->time != poll.time; });
-  }, [place, &barrier] {
-    return cat("phase ", barrier.phase, " (parity ", barrier.phase & 1, ") of ", mbarrier_name(place), ", which lacks ",
-               barrier.pending, " of ", barrier.expected, " arrivals",
-               barrier.bytes > 0 ? cat(" and ", barrier.bytes, " bytes") : barrier.bytes ? cat(" and has ", -barrier.bytes, " bytes too many") : "");
-  }});
+  if (std::none_of(warp.polls.begin(), warp.polls.end(), same))
+    return warp.polls.push_back({&inst, &barrier, barrier.time, now});
+  warp.block({"deadlock", &inst,
+              [polls = warp.polls] {
+                return std::any_of(polls.begin(), polls.end(),
+                                   [](const Poll& poll) { return poll.barrier->time != poll.time; });
+              },
+              [place, &barrier] {
+                return cat("phase ", barrier.phase, " (parity ", barrier.phase & 1, ") of ", mbarrier_name(place),
+                           ", which lacks ", barrier.pending, " of ", barrier.expected, " arrivals",
+                           barrier.bytes > 0 ? cat(" and ", barrier.bytes, " bytes")
+                           : barrier.bytes   ? cat(" and has ", -barrier.bytes, " bytes too many")
+                                             : "");
+              }});
 }
 
 void run_mbarrier_test(Warp& warp, const Inst& inst, u32 lanes) {
@@ -135,7 +148,7 @@ void run_mbarrier_test(Warp& warp, const Inst& inst, u32 lanes) {
   bool failed = false;
   for_each_mbarrier(warp, inst, lanes, [&](u32 lane, SharedPlace place, Mbarrier& barrier, bool fresh) {
     done[lane] = (warp.regs[inst.in[0]][lane] ^ barrier.phase) & 1;
-    if (done[lane] && (fresh || failed)) warp.clock.join(barrier.completed);
+    if (done[lane] && (fresh || failed)) warp.clock.join(barrier.completed), barrier.observed = true;
     if (!done[lane] && !failed) poll_failed(warp, inst, place, barrier), failed = true;
   });
   warp.put(inst.out[0], done, 0, lanes);
@@ -158,7 +171,7 @@ void complete_bytes(SharedPlace place, const Pending& operation, u32 bytes) {
 
 void arrive_after(SharedPlace place, const Pending& operation) {
   Mbarrier& barrier = mbarrier_at(place);
-  touch_mbarrier(place, operation.clock, operation.by, Signal);
+  touch_mbarrier(place, operation.clock, operation.by, Signal | Async);
   barrier.arriving.join(operation.clock);
   arrive(place, barrier, 1);
 }

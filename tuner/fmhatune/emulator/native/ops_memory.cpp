@@ -46,14 +46,16 @@ class LaneAccess {
     u64 address;
   };
 
-  LaneAccess(Warp& warp, const Inst& inst, u32 size, int touch) : warp(warp), inst(inst), size(size), touch(touch), banks(size) {}
+  LaneAccess(Warp& warp, const Inst& inst, u32 size, int touch)
+      : warp(warp), inst(inst), size(size), touch(touch), banks(size) {}
   ~LaneAccess() {
     if (owner) warp.counts[BankConflicts] += banks.conflicts();
   }
 
   Place at(u32 lane) {
     u64 address = warp.address(inst.address[0], lane);
-    if (warp.undefined(inst.address[0].slot) >> lane & 1) fault("uninitialized", "lane ", lane, "'s address comes from nothing that was written");
+    if (warp.undefined(inst.address[0].slot) >> lane & 1)
+      fault("uninitialized", "lane ", lane, "'s address comes from nothing that was written");
     Space space = inst.space;
     if (space == Space::Generic) {
       space = Space::Global;
@@ -61,13 +63,17 @@ class LaneAccess {
         if ((address ^ window(other)) >> 32 == 0) space = other;
       address -= window(space);
     }
-    if (space == Space::Shared || space == Space::Cluster) return shared(lane, warp.cta.locate(space, address, size, size));
-    if (address & (size - 1)) fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", size, " bytes");
+    if (space == Space::Shared || space == Space::Cluster)
+      return shared(lane, warp.cta.locate(space, address, size, size));
+    if (address & (size - 1))
+      fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", size, " bytes");
     Launch& launch = warp.cluster.launch;
-    if (space == Space::Global) return warp.counts[GlobalBytes] += size, Place{launch.global(address, size), nullptr, address};
+    if (space == Space::Global)
+      return warp.counts[GlobalBytes] += size, Place{launch.global(address, size), nullptr, address};
     u64 limit = space == Space::Param ? launch.params.size() : warp.local.size() / WARP;
     if (address >= limit || size > limit - address || (space == Space::Param && touch & Write))
-      fault("bounds", "lane ", lane, " cannot access byte ", address, " of ", space == Space::Param ? "the parameters" : "local memory");
+      fault("bounds", "lane ", lane, " cannot access byte ", address, " of ",
+            space == Space::Param ? "the parameters" : "local memory");
     if (space == Space::Param) return {&launch.params[address], nullptr, address};
     return {&warp.local[lane * limit + address], &warp.local_undefined[lane * limit + address], address};
   }
@@ -83,7 +89,9 @@ class LaneAccess {
 
   Place shared(u32 lane, SharedPlace place) {
     BlockMemory& memory = place.cta->memory;
-    if (owner != place.cta) access.emplace(*(owner = place.cta), memory.shared_shadow, warp.clock, warp.now(inst), touch | (inst.arg[Ordering] ? Atomic : 0));
+    if (owner != place.cta)
+      access.emplace(*(owner = place.cta), memory.shared_shadow, warp.clock, warp.now(inst),
+                     touch | (inst.arg[Ordering] ? Atomic : 0));
     access->touch_bytes(place.offset, size);
     banks.add(lane, place.offset);
     warp.counts[SharedBytes] += size;
@@ -96,7 +104,8 @@ bool any_set(const u8* flags, u32 size) {
   return size == 4 ? load<u32>(flags) : std::any_of(flags, flags + size, [](u8 flag) { return flag; });
 }
 
-// A flag in memory passes on what its writers had released. Reading it acquires that at once, without waiting for a fence.
+// A flag in memory passes on what its writers had released. Reading it acquires that at once, without waiting for a
+// fence.
 void synchronise(Warp& warp, const Inst& inst, const u8* flag, bool reads, bool writes) {
   auto& flags = warp.cluster.flags;
   if (auto found = flags.find(flag); reads && found != flags.end()) warp.clock.join(found->second);
@@ -220,7 +229,8 @@ void run_matrix(Warp& warp, const Inst& inst, u32 lanes) {
 }
 
 u32 decode_ordering(Decoder& d) {
-  constexpr u32 ORDERINGS[] = {0, 0, Strong, Strong, Strong | Acquires, Strong | Releases, Strong | Acquires | Releases};
+  constexpr u32 ORDERINGS[] = {
+      0, 0, Strong, Strong, Strong | Acquires, Strong | Releases, Strong | Acquires | Releases};
   d.pick({"cta", "cluster", "gpu", "sys"});
   return ORDERINGS[d.pick({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"}) + 1];
 }
@@ -290,8 +300,10 @@ void decode_matrix(Decoder& d) {
 
 bool decode_memory(Decoder& d) {
   string_view name = d.mnemonic;
-  auto family = name == "ld" || name == "st" ? decode_load_or_store : name == "atom" || name == "red" ? decode_atomic
-                : name == "ldmatrix" || name == "stmatrix" ? decode_matrix : nullptr;
+  auto family = name == "ld" || name == "st"               ? decode_load_or_store
+                : name == "atom" || name == "red"          ? decode_atomic
+                : name == "ldmatrix" || name == "stmatrix" ? decode_matrix
+                                                           : nullptr;
   if (!family) return false;
   d.inst.space = d.space();
   family(d);

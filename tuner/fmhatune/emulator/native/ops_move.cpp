@@ -5,7 +5,8 @@ namespace {
 
 // in[n] goes to writes[n], slot by slot.
 void run_move(Warp& warp, const Inst& inst, u32 lanes) {
-  for (size_t n = 0; n < inst.writes.size(); n++) warp.put(inst.writes[n], warp.regs[inst.in[n]], warp.undefined(inst.in[n]), lanes);
+  for (size_t n = 0; n < inst.writes.size(); n++)
+    warp.put(inst.writes[n], warp.regs[inst.in[n]], warp.undefined(inst.in[n]), lanes);
 }
 
 // Parts of under 32 bits: arg[0] bits each.
@@ -13,7 +14,8 @@ void run_pack(Warp& warp, const Inst& inst, u32 lanes) {
   Lanes result[2] = {};
   u32 bits = inst.arg[0];
   for (u32 n = 0; n < inst.in.size(); n++)
-    for (u32 lane = 0; lane < WARP; lane++) result[n * bits / 32][lane] |= (warp.regs[inst.in[n]][lane] & low_bits(bits)) << n * bits % 32;
+    for (u32 lane = 0; lane < WARP; lane++)
+      result[n * bits / 32][lane] |= (warp.regs[inst.in[n]][lane] & low_bits(bits)) << n * bits % 32;
   put_result(warp, inst, result, lanes);
 }
 
@@ -21,7 +23,8 @@ void run_unpack(Warp& warp, const Inst& inst, u32 lanes) {
   Lanes result[4];
   u32 bits = inst.arg[0];
   for (u32 n = 0; n < inst.out.size(); n++)
-    for (u32 lane = 0; lane < WARP; lane++) result[n][lane] = warp.regs[inst.in[0] + n * bits / 32][lane] >> n * bits % 32;
+    for (u32 lane = 0; lane < WARP; lane++)
+      result[n][lane] = warp.regs[inst.in[0] + n * bits / 32][lane] >> n * bits % 32;
   put_result(warp, inst, result, lanes);
 }
 
@@ -37,13 +40,16 @@ void run_select(Warp& warp, const Inst& inst, u32 lanes) {
   for (u32 n = 0; n < inst.writes.size(); n++) {
     u32 a = inst.in[0] + n, b = inst.in[1] + n;
     Lanes result;
-    for (u32 lane = 0; lane < WARP; lane++) result[lane] = condition[lane] & 1 ? warp.regs[a][lane] : warp.regs[b][lane];
-    warp.put(inst.writes[n], result, warp.undefined(inst.in[2]) | (warp.undefined(a) & first) | (warp.undefined(b) & ~first), lanes);
+    for (u32 lane = 0; lane < WARP; lane++)
+      result[lane] = condition[lane] & 1 ? warp.regs[a][lane] : warp.regs[b][lane];
+    warp.put(inst.writes[n], result,
+             warp.undefined(inst.in[2]) | (warp.undefined(a) & first) | (warp.undefined(b) & ~first), lanes);
   }
 }
 
 void decode_mov(Decoder& d) {
-  static const std::set<string_view> TIMERS = {"%globaltimer", "%globaltimer_lo", "%globaltimer_hi", "%clock", "%clock_hi", "%clock64"};
+  static const std::set<string_view> TIMERS = {"%globaltimer", "%globaltimer_lo", "%globaltimer_hi",
+                                               "%clock",       "%clock_hi",       "%clock64"};
   Inst& inst = d.inst;
   Type type = d.type();
   const Operand &to = d.operand(), &from = d.operand();
@@ -60,9 +66,11 @@ void decode_mov(Decoder& d) {
   size_t parts = unpacks ? to.items.size() : packs ? from.items.size() : 1;
   d.require(!(packs && unpacks) && (parts == 1 || ((parts == 2 || parts == 4) && type.bits / parts >= 8)));
   Type part = parts == 1 ? type : Type{Type::Untyped, u32(type.bits / parts)};
-  if (unpacks) for (const Operand& item : to.items) d.dest(item, part);
+  if (unpacks)
+    for (const Operand& item : to.items) d.dest(item, part);
   else d.dest(to, type);
-  if (packs) for (const Operand& item : from.items) d.source(item, part);
+  if (packs)
+    for (const Operand& item : from.items) d.source(item, part);
   else d.source(from, type);
   if (parts > 1 && part.bits < 32) {
     inst.arg[0] = part.bits;
@@ -92,7 +100,9 @@ bool decode_cvta(Decoder& d) {
 template <class T>
 bool decode_rank_mapping(Decoder& d) {
   if (d.mnemonic == "getctarank") return lanewise(d, [](T address) -> u32 { return u32(address) >> RANK_SHIFT; });
-  return lanewise(d, [](T address, u32 rank) -> T { return (address & ~(T(0xff) << RANK_SHIFT)) | std::min(rank, 0xffu) << RANK_SHIFT; });
+  return lanewise(d, [](T address, u32 rank) -> T {
+    return (address & ~(T(0xff) << RANK_SHIFT)) | std::min(rank, 0xffu) << RANK_SHIFT;
+  });
 }
 
 }  // namespace

@@ -38,20 +38,26 @@ void run_allocate(Warp& warp, const Inst& inst, u32 lanes) {
   if (!cta.may_allocate) fault("invalid", "the block has given up its right to allocate tensor memory");
   if (columns > cta.last_allocation) fault("invalid", "an allocation of ", columns, " columns follows a smaller one");
   cta.last_allocation = columns;
-  warp.block({"deadlock", &inst, [=, met = meet_peer(warp, inst), &warp, &cta, &inst] {
-    u32 column = free_column(cta, columns);
-    if (column == NONE || !met()) return false;
-    cta.allocations[column] = {columns, &inst};
-    cta.allocated_units |= units_of(column, columns);
-    BlockMemory& memory = cta.memory;
-    memory.tensor.resize(TMEM_COLUMNS * 4);
-    memory.tensor_undefined.resize(TMEM_COLUMNS * 4);
-    memset(&memory.tensor[column * 4], POISON, columns * 4 * sizeof(Lanes));
-    std::fill_n(&memory.tensor_undefined[column * 4], columns * 4, ALL);
-    Access(*result.cta, result.cta->memory.shared_shadow, warp.clock, warp.now(inst), Write).touch_bytes(result.offset, 4);
-    result.cta->write_shared(result.offset, &column, 4);
-    return true;
-  }, [=, &cta] { return free_column(cta, columns) == NONE ? cat(columns, " free columns of tensor memory") : "its peer's tcgen05.alloc"; }});
+  warp.block({"deadlock", &inst,
+              [=, met = meet_peer(warp, inst), &warp, &cta, &inst] {
+                u32 column = free_column(cta, columns);
+                if (column == NONE || !met()) return false;
+                cta.allocations[column] = {columns, &inst};
+                cta.allocated_units |= units_of(column, columns);
+                BlockMemory& memory = cta.memory;
+                memory.tensor.resize(TMEM_COLUMNS * 4);
+                memory.tensor_undefined.resize(TMEM_COLUMNS * 4);
+                memset(&memory.tensor[column * 4], POISON, columns * 4 * sizeof(Lanes));
+                std::fill_n(&memory.tensor_undefined[column * 4], columns * 4, ALL);
+                Access(*result.cta, result.cta->memory.shared_shadow, warp.clock, warp.now(inst), Write)
+                    .touch_bytes(result.offset, 4);
+                result.cta->write_shared(result.offset, &column, 4);
+                return true;
+              },
+              [=, &cta] {
+                return free_column(cta, columns) == NONE ? cat(columns, " free columns of tensor memory")
+                                                         : "its peer's tcgen05.alloc";
+              }});
 }
 
 void run_deallocate(Warp& warp, const Inst& inst, u32 lanes) {
@@ -62,7 +68,9 @@ void run_deallocate(Warp& warp, const Inst& inst, u32 lanes) {
     fault("bounds", "no allocation of ", columns, " columns starts at tensor memory address ", Hex{column});
   cta.allocations.erase(found);
   cta.allocated_units &= ~units_of(column, columns);
-  Access release(cta, cta.memory.tensor_shadow, warp.clock, warp.now(inst), Write | Release);
+  Clock seen = warp.clock;
+  seen.join(warp.strict_clock);
+  Access release(cta, cta.memory.tensor_shadow, seen, warp.now(inst), Write | Release);
   for (u32 cell = column * 4; cell < (column + columns) * 4; cell++) release.touch(cell, ALL);
   warp.block({"deadlock", &inst, meet_peer(warp, inst), [] { return string("its peer's tcgen05.dealloc"); }});
 }
@@ -76,13 +84,16 @@ void run_relinquish(Warp& warp, const Inst& inst, u32) {
 struct Patch {
   u32 shape, quarter, first_lane, column, columns, second_half;
 
-  Patch(Warp& warp, const Inst& inst, u32 lanes, u32 registers) : shape(inst.arg[Shape]), second_half(inst.arg[SecondHalf]) {
+  Patch(Warp& warp, const Inst& inst, u32 lanes, u32 registers)
+      : shape(inst.arg[Shape]), second_half(inst.arg[SecondHalf]) {
     if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
-    u32 address = warp.uniform(inst.address[0].slot, ALL) + inst.address[0].offset, lane = address >> 16, height = shape == Shape32x32b ? 32 : 16;
+    u32 address = warp.uniform(inst.address[0].slot, ALL) + inst.address[0].offset, lane = address >> 16,
+        height = shape == Shape32x32b ? 32 : 16;
     quarter = warp.index % 4, first_lane = lane % WARP, column = address & 0xffff;
     columns = shape == Shape32x32b || shape == Shape16x32bx2 ? registers : 2 * registers;
     if (lane / WARP != quarter || lane % height)
-      fault("bounds", "tensor memory lanes ", lane, " to ", lane + height - 1, " are not this warp's, which are ", quarter * WARP, " to ", quarter * WARP + 31);
+      fault("bounds", "tensor memory lanes ", lane, " to ", lane + height - 1, " are not this warp's, which are ",
+            quarter * WARP, " to ", quarter * WARP + 31);
     check(warp.cta);
     warp.counts[TensorBytes] += registers * sizeof(Lanes);
     warp.cluster.steps += registers / 4;
@@ -94,7 +105,7 @@ struct Patch {
   }
 
   void touch(Cta& cta, const Pending& operation, int kind) const {
-    Access access(cta, cta.memory.tensor_shadow, operation.clock, operation.by, kind);
+    Access access(cta, cta.memory.tensor_shadow, operation.tensor_clock(), operation.by, kind);
     u32 mask = shape == Shape32x32b ? ALL : 0xffffu << first_lane;
     for (u32 n = 0; n < columns; n++) {
       access.touch(cell(n), mask);
@@ -144,23 +155,37 @@ void run_tensor_store(Warp& warp, const Inst& inst, u32 lanes) {
   vector<std::pair<Lanes, u32>> registers;
   registers.reserve(inst.in.size());
   for (u32 slot : inst.in) registers.emplace_back(warp.regs[slot], warp.undefined(slot));
-  warp.issue(warp.tensor_stores, inst, [patch, registers = std::move(registers), &cta = warp.cta](const Pending& operation) {
-    BlockMemory& memory = cta.memory;
-    patch.touch(cta, operation, Write);
-    for (u32 r = 0; r < registers.size(); r++) {
-      const auto& [values, undefined] = registers[r];
-      if (patch.shape == Shape32x32b) {
-        memory.tensor[patch.cell(r)] = values;
-        memory.tensor_undefined[patch.cell(r)] = undefined;
-        continue;
-      }
-      for (u32 thread = 0; thread < WARP; thread++) {
-        auto [cell, lane] = patch.place(r, thread);
-        memory.tensor[cell][lane] = values[thread];
-        memory.tensor_undefined[cell] = (memory.tensor_undefined[cell] & ~(1u << lane)) | (undefined >> thread & 1) << lane;
-      }
-    }
-  });
+  warp.issue(
+      warp.tensor_stores, inst, [patch, registers = std::move(registers), &cta = warp.cta](const Pending& operation) {
+        BlockMemory& memory = cta.memory;
+        patch.touch(cta, operation, Write);
+        for (u32 r = 0; r < registers.size(); r++) {
+          const auto& [values, undefined] = registers[r];
+          if (patch.shape == Shape32x32b) {
+            memory.tensor[patch.cell(r)] = values;
+            memory.tensor_undefined[patch.cell(r)] = undefined;
+            continue;
+          }
+          for (u32 thread = 0; thread < WARP; thread++) {
+            auto [cell, lane] = patch.place(r, thread);
+            memory.tensor[cell][lane] = values[thread];
+            memory.tensor_undefined[cell] = (memory.tensor_undefined[cell] & ~(1u << lane)) | (undefined >> thread & 1)
+                                                                                                  << lane;
+          }
+        }
+      });
+}
+
+// In a strict run, other warps learn of the wait only through a fence.
+void await_accesses(Warp& warp, Queue& queue) {
+  if (!warp.cluster.launch.request.strict || !queue.issued) return warp.await(queue, queue.issued);
+  warp.cluster.finish(queue, queue.issued);
+  warp.strict_clock.raise(queue.agent, queue.issued);
+}
+
+void run_fence_before_sync(Warp& warp, const Inst& inst, u32 lanes) {
+  warp.clock.join(warp.strict_clock);
+  run_fence(warp, inst, lanes);
 }
 
 void decode_tensor_access(Decoder& d, bool stores) {
@@ -218,12 +243,16 @@ bool decode_tensor_memory(Decoder& d) {
     decode_tensor_access(d, stores);
   } else if (d.take("wait::ld")) {
     d.aligned();
-    inst.run = [](Warp& warp, const Inst&, u32) { warp.await_results(warp.results.issued); };
+    inst.run = [](Warp& warp, const Inst&, u32) {
+      await_accesses(warp, warp.results), warp.results_seen = warp.results.issued;
+    };
   } else if (d.take("wait::st")) {
     d.aligned();
-    inst.run = [](Warp& warp, const Inst&, u32) { warp.await(warp.tensor_stores, warp.tensor_stores.issued); };
-  } else if (d.pick({"fence::before_thread_sync", "fence::after_thread_sync"}) >= 0) {
-    inst.run = run_fence;
+    inst.run = [](Warp& warp, const Inst&, u32) { await_accesses(warp, warp.tensor_stores); };
+  } else if (d.take("fence::before_thread_sync")) {
+    inst.run = run_fence_before_sync;
+  } else if (d.take("fence::after_thread_sync")) {
+    inst.run = [](Warp& warp, const Inst&, u32) { warp.strict_clock.join(warp.clock); };
   } else {
     decode_allocation(d);
   }

@@ -10,18 +10,24 @@ enum MmaArg { MmaCtaGroup, OperandInTensorMemory, MaskWords, CommitMulticasts };
 MatrixSource tensor_mma_source(u64 descriptor, u32 instruction, u32 which) {
   constexpr u32 SWIZZLES[] = {16, 0, 128, 0, 64, 0, 32, 0};
   u32 mode = descriptor >> 61;
-  if (mode == 1 || field(descriptor, 52, 1)) fault("unsupported", "the mode of the matrix descriptor ", Hex{descriptor}, " is not emulated");
-  if (!SWIZZLES[mode] || field(descriptor, 46, 3) != 1 || field(descriptor, 53, 8)) fault("invalid", Hex{descriptor}, " is not a matrix descriptor");
-  return {descriptor, SWIZZLES[mode], bool(field(instruction, 15 + which, 1)), field(instruction, 7 + 3 * which, 3) == 1,
-          bool(field(instruction, 13 + which, 1))};
+  if (mode == 1 || field(descriptor, 52, 1))
+    fault("unsupported", "the mode of the matrix descriptor ", Hex{descriptor}, " is not emulated");
+  if (!SWIZZLES[mode] || field(descriptor, 46, 3) != 1 || field(descriptor, 53, 8))
+    fault("invalid", Hex{descriptor}, " is not a matrix descriptor");
+  return {descriptor, SWIZZLES[mode], bool(field(instruction, 15 + which, 1)),
+          field(instruction, 7 + 3 * which, 3) == 1, bool(field(instruction, 13 + which, 1))};
 }
 
 class TensorMma {
  public:
   TensorMma(Warp& warp, const Inst& inst, u32 lane, u32 instruction, u64 b_descriptor)
-      : blocks(inst.arg[MmaCtaGroup]), m(field(instruction, 24, 5) * 16 / blocks), n(field(instruction, 17, 6) * 8),
-        a_in_tensor_memory(inst.arg[OperandInTensorMemory]), accumulate(warp.regs[inst.in.back()][lane] & 1),
-        d_address(warp.address(inst.address[0], lane)), a_address(a_in_tensor_memory ? warp.address(inst.address[1], lane) : 0),
+      : blocks(inst.arg[MmaCtaGroup]),
+        m(field(instruction, 24, 5) * 16 / blocks),
+        n(field(instruction, 17, 6) * 8),
+        a_in_tensor_memory(inst.arg[OperandInTensorMemory]),
+        accumulate(warp.regs[inst.in.back()][lane] & 1),
+        d_address(warp.address(inst.address[0], lane)),
+        a_address(a_in_tensor_memory ? warp.address(inst.address[1], lane) : 0),
         a_source(tensor_mma_source(a_in_tensor_memory ? b_descriptor : warp.wide(inst.in[0], lane), instruction, 0)),
         b_source(tensor_mma_source(b_descriptor, instruction, 1)) {
     ctas[0] = ctas[1] = &warp.cta;
@@ -39,7 +45,8 @@ class TensorMma {
   void operator()(const Pending& operation) const {
     Matrix a, b;
     b.start(b_source.k_major);
-    for (u32 block = 0; block < blocks; block++) b.read(*ctas[block], operation, b_source, 0, n / blocks, block * n / blocks);
+    for (u32 block = 0; block < blocks; block++)
+      b.read(*ctas[block], operation, b_source, 0, n / blocks, block * n / blocks);
     for (u32 block = 0; block < blocks; block++) {
       Cta& cta = *ctas[block];
       a.start(!a_in_tensor_memory && a_source.k_major);
@@ -66,21 +73,24 @@ class TensorMma {
   void validate(u32 instruction) const {
     u32 a_type = field(instruction, 7, 3), b_type = field(instruction, 10, 3), d_type = field(instruction, 4, 2);
     if (field(instruction, 2, 1) || !d_type || (folded() && a_in_tensor_memory))
-      fault("unsupported", "the instruction descriptor ", Hex{instruction}, " asks for sparsity, an f16 result or a layout that is not emulated");
+      fault("unsupported", "the instruction descriptor ", Hex{instruction},
+            " asks for sparsity, an f16 result or a layout that is not emulated");
     constexpr u32 RESERVED = 1 << 3 | 1 << 6 | 1 << 23 | 1 << 29;
-    if (instruction & RESERVED || d_type != 1 || a_type > 1 || a_type != b_type || (a_in_tensor_memory && !a_source.k_major))
+    if (instruction & RESERVED || d_type != 1 || a_type > 1 || a_type != b_type ||
+        (a_in_tensor_memory && !a_source.k_major))
       fault("invalid", Hex{instruction}, " is not an instruction descriptor for this MMA");
     if ((m != 64 && m != 128) || !n || n > MOST_MMA_N || n % (8 * blocks))
       fault("invalid", "an MMA by ", blocks, " blocks cannot have M = ", m * blocks, " and N = ", n);
     u32 lane = d_address >> 16;
     if ((lane && !(spread() && lane == 16)) || (a_in_tensor_memory && a_address >> 16 != lane))
-      fault("bounds", "an MMA of this shape cannot have D at tensor memory lane ", lane, a_in_tensor_memory ? cat(" and A at ", a_address >> 16) : "");
+      fault("bounds", "an MMA of this shape cannot have D at tensor memory lane ", lane,
+            a_in_tensor_memory ? cat(" and A at ", a_address >> 16) : "");
   }
 
   // A column holds two steps of K, the even one in its low half.
   void read_a(Cta& cta, const Pending& operation, Matrix& a) const {
     BlockMemory& memory = cta.memory;
-    Access access(cta, memory.tensor_shadow, operation.clock, operation.by, Read);
+    Access access(cta, memory.tensor_shadow, operation.tensor_clock(), operation.by, Read);
     u32 signs = a_source.negated ? 0x80008000 : 0, any_undefined = 0;
     for (u32 pair = 0; pair < MMA_K / 2; pair++) {
       for (u32 row = 0; row < m; row += 16) {
@@ -101,8 +111,9 @@ class TensorMma {
 
   void write_d(Cta& cta, const Pending& operation, const Matrix& a, const Matrix& b) const {
     BlockMemory& memory = cta.memory;
-    Access access(cta, memory.tensor_shadow, operation.clock, operation.by, Write);
-    u32 first_cell = (d_address & 0xffff) * 4, height = spread() ? 16 : WARP, shift = d_address >> 16, mask = low_bits(height) << shift;
+    Access access(cta, memory.tensor_shadow, operation.tensor_clock(), operation.by, Write);
+    u32 first_cell = (d_address & 0xffff) * 4, height = spread() ? 16 : WARP, shift = d_address >> 16,
+        mask = low_bits(height) << shift;
     u32 inherited = 0;
     for (u32 quarter = 0; quarter < 4; quarter++) {
       u32 a_row = quarter * height % m, b_row = folded() ? quarter / 2 * columns() : 0;
@@ -115,7 +126,8 @@ class TensorMma {
         undefined |= b.row_undefined(b_row + column) ? mask : undefined_rows;
       }
       float* d = reinterpret_cast<float*>(memory.tensor[first_cell + quarter].v + shift);
-      for (u32 row = 0; row < height; row += 16) multiply(d + row, TMEM_LANES, a, a_row + row, b, b_row, columns(), accumulate);
+      for (u32 row = 0; row < height; row += 16)
+        multiply(d + row, TMEM_LANES, a, a_row + row, b, b_row, columns(), accumulate);
     }
     if (inherited) cta.cluster.note_undefined_read(operation.by);
   }
@@ -126,7 +138,8 @@ void run_tensor_mma(Warp& warp, const Inst& inst, u32 lanes) {
   u32 b_operand = !inst.arg[OperandInTensorMemory];
   for (u32 lane : Bits{lanes}) {
     for (u32 word = 0; word < inst.arg[MaskWords]; word++)
-      if (warp.regs[inst.in[b_operand + 2 + word]][lane]) fault("unsupported", "disabling output lanes is not emulated");
+      if (warp.regs[inst.in[b_operand + 2 + word]][lane])
+        fault("unsupported", "disabling output lanes is not emulated");
     TensorMma mma(warp, inst, lane, warp.regs[inst.in[b_operand + 1]][lane], warp.wide(inst.in[b_operand], lane));
     warp.issue(warp.tensor_mmas[lane], inst, mma);
   }
@@ -137,9 +150,11 @@ void run_tensor_commit(Warp& warp, const Inst& inst, u32 lanes) {
   cluster.use_cta_group(inst.arg[MmaCtaGroup]);
   for (u32 lane : Bits{lanes}) {
     // With no state space, compilers give a shared address all the same.
-    SharedPlace place = warp.cta.locate(inst.address[0].wide ? inst.space : Space::Cluster, warp.address(inst.address[0], lane), 8, 8);
+    SharedPlace place =
+        warp.cta.locate(inst.address[0].wide ? inst.space : Space::Cluster, warp.address(inst.address[0], lane), 8, 8);
     u32 targets = inst.arg[CommitMulticasts] ? warp.regs[inst.in[0]][lane] & 0xffff : 1u << place.cta->rank;
-    if (!targets || targets >> cluster.ctas.size()) fault("bounds", "the multicast mask ", Hex{targets}, " does not fit the cluster");
+    if (!targets || targets >> cluster.ctas.size())
+      fault("bounds", "the multicast mask ", Hex{targets}, " does not fit the cluster");
     warp.issue(warp.tensor_mmas[lane], inst, [=, &cluster](const Pending& operation) {
       for (u32 rank : Bits{targets}) arrive_after({&cluster.ctas[rank], place.offset}, operation);
     });

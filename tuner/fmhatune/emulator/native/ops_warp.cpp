@@ -13,7 +13,10 @@ void run_shuffle(Warp& warp, const Inst& inst, u32 lanes) {
   for (i32 lane = 0; lane < i32(WARP); lane++) {
     i32 b = operand[lane] & 31, segment = limits[lane] >> 8 & 31;
     i32 first = lane & segment, bound = first | (limits[lane] & 31 & ~segment);
-    i32 source = mode == ShuffleUp ? lane - b : mode == ShuffleDown ? lane + b : mode == Butterfly ? lane ^ b : first | (b & ~segment);
+    i32 source = mode == ShuffleUp     ? lane - b
+                 : mode == ShuffleDown ? lane + b
+                 : mode == Butterfly   ? lane ^ b
+                                       : first | (b & ~segment);
     valid[lane] = mode == ShuffleUp ? source >= bound : source <= bound;
     from[lane] = valid[lane] ? source : lane;
   }
@@ -58,7 +61,8 @@ void run_reduce(Warp& warp, const Inst& inst, u32 lanes) {
     for (u32 lane : Bits{team & (team - 1)}) {
       u32 value = warp.regs[inst.in[0]][lane];
       bool less = (value ^ bias) < (total ^ bias);
-      total = std::array{total + value, less ? value : total, less ? total : value, total & value, total | value, total ^ value}[inst.arg[0]];
+      total = std::array{total + value, less ? value : total, less ? total : value,
+                         total & value, total | value,        total ^ value}[inst.arg[0]];
     }
     warp.fill(inst.out[0], total, warp.undefined(inst.in[0]) & team ? ALL : 0, team);
   });

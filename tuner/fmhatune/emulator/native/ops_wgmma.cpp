@@ -15,8 +15,8 @@ struct Fragments {
 MatrixSource wgmma_source(Warp& warp, const Inst& inst, u32 slot, u32 which) {
   u64 descriptor = warp.uniform(slot, ALL) | u64(warp.uniform(slot + 1, ALL)) << 32;
   constexpr u32 SWIZZLES[] = {16, 128, 64, 32};
-  return {descriptor, SWIZZLES[descriptor >> 62], bool(inst.arg[Transpositions] >> which & 1), bool(inst.arg[InputsAreBFloat]),
-          bool(inst.arg[Negations] >> which & 1)};
+  return {descriptor, SWIZZLES[descriptor >> 62], bool(inst.arg[Transpositions] >> which & 1),
+          bool(inst.arg[InputsAreBFloat]), bool(inst.arg[Negations] >> which & 1)};
 }
 
 // Lane t of register r has row t / 4 + 8 (r % 2), and steps 2 (t % 4) + 8 (r / 2) and the next.
@@ -30,8 +30,10 @@ void unpack_fragments(Matrix& a, const Fragments& fragments, const Inst& inst) {
         u32 bits = (fragments.values[r][lane] ^ signs) >> 16 * half & 0xffff;
         values[lane] = inst.arg[InputsAreBFloat] ? from_bf16(bits) : from_f16(bits);
       }
-      for (u32 pair = 0; pair < 4; pair++)
-        for (u32 row = 0; row < 8; row++) a.values[(2 * pair + 8 * (r / 2) + half) * Matrix::K_STRIDE + row + 8 * (r % 2)] = values[4 * row + pair];
+      float* to = a.values + (8 * (r / 2) + half) * Matrix::K_STRIDE + 8 * (r % 2);
+      for (size_t row = 0; row < 8; row++)
+#pragma GCC unroll 4
+        for (size_t pair = 0; pair < 4; pair++) to[2 * pair * Matrix::K_STRIDE + row] = values[4 * row + pair];
     }
     for (u32 lane : Bits{fragments.undefined[r]}) a.undefined[0] |= 1u << (lane / 4 + 8 * (r % 2));
   }
@@ -41,22 +43,24 @@ void unpack_fragments(Matrix& a, const Fragments& fragments, const Inst& inst) {
 void accumulate_product(Warp& warp, const Inst& inst, const Matrix& a, const Matrix& b, bool accumulate) {
   alignas(32) float product[MOST_MMA_N * 16];
   multiply(product, 16, a, 0, b, 0, inst.arg[Columns], false);
-  bool any_undefined = a.undefined[0] || std::any_of(std::begin(b.undefined), std::end(b.undefined), [](u32 rows) { return rows; });
+  bool any_undefined =
+      a.undefined[0] || std::any_of(std::begin(b.undefined), std::end(b.undefined), [](u32 rows) { return rows; });
   for (u32 r = 0; r < inst.out.size(); r++) {
     u32 row = 8 * (r / 2 % 2), column = 8 * (r / 4) + r % 2;
     const float* from = product + column * 16 + row;
     float values[WARP];
 #pragma GCC unroll 1
-    for (u32 n = 0; n < 8; n++)
-      for (u32 pair = 0; pair < 4; pair++) values[4 * n + pair] = from[32 * pair + n];
+    for (size_t n = 0; n < 8; n++)
+#pragma GCC unroll 4
+      for (size_t pair = 0; pair < 4; pair++) values[4 * n + pair] = from[32 * pair + n];
     Lanes& to = warp.regs[inst.out[r]];
-    if (accumulate)
-      for (u32 lane = 0; lane < WARP; lane++) values[lane] += bit_cast<float>(to[lane]);
-    memcpy(&to, values, sizeof to);
+    for (size_t lane = 0; lane < WARP; lane++)
+      to[lane] = bit_cast<u32>(values[lane] + (accumulate ? bit_cast<float>(to[lane]) : 0.0f));
     u32& undefined = warp.marks[inst.out[r]].undefined;
     if (!accumulate) undefined = 0;
     if (any_undefined)
-      for (u32 lane = 0; lane < WARP; lane++) undefined |= (a.row_undefined(row + lane / 4) | b.row_undefined(column + 2 * (lane % 4))) << lane;
+      for (u32 lane = 0; lane < WARP; lane++)
+        undefined |= (a.row_undefined(row + lane / 4) | b.row_undefined(column + 2 * (lane % 4))) << lane;
   }
 }
 
@@ -73,7 +77,8 @@ void claim_registers(Warp& warp, const Inst& inst, u32 number) {
   }
   Cluster& cluster = warp.cluster;
   if ((!warp.wgmma_fences || last_access > warp.wgmma_fences) && cluster.launch.is_new(&inst, nullptr))
-    cluster.launch.report("race", cat(warp.name(), ", ", cluster.program.where(inst), ": no wgmma.fence follows the last use of its registers"));
+    cluster.launch.report("race", cat(warp.name(), ", ", cluster.program.where(inst),
+                                      ": no wgmma.fence follows the last use of its registers"));
 }
 
 void run_wgmma(Warp& warp, const Inst& inst, u32 lanes) {
@@ -84,9 +89,11 @@ void run_wgmma(Warp& warp, const Inst& inst, u32 lanes) {
   MatrixSource a_source = in_registers ? b_source : wgmma_source(warp, inst, inst.in[0], 0);
   bool accumulate = warp.uniform(inst.in[b_operand + 1], ALL) & 1;
   Fragments fragments{};
-  for (u32 r = 0; r < 4 * in_registers; r++) fragments.values[r] = warp.regs[inst.in[r]], fragments.undefined[r] = warp.undefined(inst.in[r]);
+  for (u32 r = 0; r < 4 * in_registers; r++)
+    fragments.values[r] = warp.regs[inst.in[r]], fragments.undefined[r] = warp.undefined(inst.in[r]);
   warp.counts[MmaFlops] += 2 * 16 * columns * MMA_K;
-  warp.counts[SharedBytes] += (columns / 4 + (in_registers ? 0 : 16)) * MMA_K * 2;  // The four warps share one read of B.
+  warp.counts[SharedBytes] +=
+      (columns / 4 + (in_registers ? 0 : 16)) * MMA_K * 2;  // The four warps share one read of B.
   warp.cluster.steps += columns / 2;
   claim_registers(warp, inst, warp.results.issued + 1);
   warp.issue(warp.results, inst, [=, &warp, &inst](const Pending& operation) {

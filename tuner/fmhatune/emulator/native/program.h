@@ -9,7 +9,17 @@ using Handler = void (*)(Warp&, const Inst&, u32 lanes);
 
 // What a warp's work is counted in. counts.py names these in the same order.
 enum Unit : u8 {
-  Instructions, Moves, MmaFlops, Exp, Special, Arithmetic, SharedBytes, BankConflicts, GlobalBytes, TensorBytes, UNITS
+  Instructions,
+  Moves,
+  MmaFlops,
+  Exp,
+  Special,
+  Arithmetic,
+  SharedBytes,
+  BankConflicts,
+  GlobalBytes,
+  TensorBytes,
+  UNITS
 };
 
 // Shared addresses are as on the hardware: the block's rank above bit 24, and the first KB reserved.
@@ -51,7 +61,7 @@ struct Program {
   Module module;
   vector<Inst> code;
   vector<Preset> presets;
-  vector<std::pair<u32, string>> unsupported;  // Lines, and why.
+  vector<std::pair<u32, string>> unsupported;  // Places in the code, and why.
   u32 slots = 0, dynamic_start = 0;
   bool has_wgmma = false;
 

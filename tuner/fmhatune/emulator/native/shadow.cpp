@@ -15,8 +15,11 @@ void Access::settle(Change& change) {
   change = {};
 }
 
-void Access::work_out(Change& change, u32 cell, u32 mask) {
+void Access::work_out(u32 cell, u32 mask) {
   u32 from = shadow.cells[cell];
+  for (u32 n = std::min<u32>(made, changes.size()); n--;)
+    if (changes[n].from == from && changes[n].mask == mask) return void(last = &changes[n]);
+  Change& change = *(last = &changes[made++ % changes.size()]);
   settle(change);
   if (shadow.unused.empty()) {
     shadow.unused.push_back(shadow.histories.size());
@@ -39,7 +42,16 @@ void Access::work_out(Change& change, u32 cell, u32 mask) {
   }
   after.records.push_back({by, covered, kind});
   before.users++;
-  after.users = shadow.size() + 1;  // As if every cell took it, until `settle` knows how many did.
+  // Where nothing older is left, all cells get one history. Otherwise a buffer's would split further at each reuse.
+  if (after.records.size() == 1) {
+    if (alone != NONE && shadow.histories[alone].records[0].mask == covered) {
+      shadow.unused.push_back(to);
+      to = alone;
+    } else if (alone == NONE) {
+      shadow.histories[alone = to].users++;
+    }
+  }
+  shadow.histories[to].users += shadow.size() + 1;  // As if every cell took it, until `settle` knows how many did.
   change = {from, mask, to, 0};
 }
 
@@ -47,28 +59,34 @@ void Access::check(const Shadow::Record& earlier, u32 cell, u32 mask) {
   const Cluster& cluster = owner.cluster;
   if (kind & earlier.touch & Atomic) return;
   if (clock[earlier.by.agent] < earlier.by.time) {
-    // A block may exit with its own signals unobserved.
-    if (kind & Release && earlier.touch & Signal && &cluster.warps[earlier.by.warp].cta == &owner) return;
+    // A block may exit with its own signals unobserved, though in a strict run not those that a commit has yet to send.
+    bool own_signal = earlier.touch & Signal && &cluster.warps[earlier.by.warp].cta == &owner;
+    if (kind & Release && own_signal && !(earlier.touch & Async && cluster.launch.request.strict)) return;
     return report(earlier, cell, mask, false);
   }
   bool crosses_proxies = !shadow.tensor && kind == (Async | Read) && earlier.touch == Write;
-  if (crosses_proxies && clock[cluster.fenced_agent(earlier.by.warp)] < earlier.by.time) report(earlier, cell, mask, true);
+  if (crosses_proxies && clock[cluster.fenced_agent(earlier.by.warp)] < earlier.by.time)
+    report(earlier, cell, mask, true);
 }
 
 void Access::report(const Shadow::Record& earlier, u32 cell, u32 mask, bool only_fence) {
   Cluster& cluster = owner.cluster;
   if (!cluster.launch.is_new(by.inst, earlier.by.inst)) return;
   auto describe = [&](Epoch epoch, u8 touch) {
-    const char* what = touch & Release ? "release" : touch & Write ? "write" : touch & Signal ? "barrier operation" : "read";
+    const char* what = touch & Release  ? "release"
+                       : touch & Write  ? "write"
+                       : touch & Signal ? "barrier operation"
+                                        : "read";
     return cat("the ", what, " by ", cluster.warps[epoch.warp].name(), ", ", cluster.program.where(*epoch.inst));
   };
   string place = shadow.tensor ? cat("tensor memory lane ", cell % 4 * WARP + first_lane(mask), ", column ", cell / 4)
                                : owner.describe_shared(cell * 16 + first_lane(mask));
   string first = describe(earlier.by, earlier.touch), second = describe(by, kind);
+  const char* hint =
+      shadow.tensor && cluster.launch.request.strict ? " (a strict run needs the tcgen05 waits and fences too)" : "";
   if (only_fence)
     cluster.launch.report("race", cat(place, ": no fence.proxy.async lies between ", first, ", and ", second));
   else if (kind & Release && !shadow.tensor)
     cluster.launch.report("race", cat(place, ": ", owner.name(), " can exit before ", first, ", is complete"));
-  else
-    cluster.launch.report("race", cat(place, ": nothing orders ", first, ", and ", second));
+  else cluster.launch.report("race", cat(place, ": nothing orders ", first, ", and ", second, hint));
 }

@@ -48,7 +48,8 @@ struct Epoch {
 };
 
 // The accesses to each cell that a later one could conflict with. A cell is 16 bytes of shared memory, or 32 lanes of a
-// column of tensor memory. Cells with the same history share one copy of it, so a tile is checked once, not cell by cell.
+// column of tensor memory. Cells with the same history share one copy of it, so a tile is checked once, not cell by
+// cell.
 class Shadow {
  public:
   void reset(u32 cell_count, bool tensor_memory);
@@ -81,15 +82,15 @@ class Access {
       : owner(owner), shadow(shadow), clock(clock), by(by), kind(touch) {}
   Access(const Access&) = delete;
   ~Access() {
-    for (Change& change : changes) settle(change);
+    for (u32 n = std::min<u32>(made, changes.size()); n--;) settle(changes[n]);
+    if (alone != NONE) shadow.drop(alone, 1);
   }
 
   void touch(u32 cell, u32 mask) {
     u32& history = shadow.cells[cell];
-    Change& change = changes[history % changes.size()];
-    if (change.from != history || change.mask != mask) work_out(change, cell, mask);
-    history = change.to;
-    change.cells++;
+    if (last->from != history || last->mask != mask) work_out(cell, mask);
+    history = last->to;
+    last->cells++;
   }
 
   void touch_bytes(u32 offset, u32 size) {
@@ -109,9 +110,12 @@ class Access {
   const Clock& clock;
   Epoch by;
   u8 kind;
-  std::array<Change, 8> changes;
+  std::array<Change, 16> changes;  // The latest ones.
+  Change* last = changes.data();
+  u32 made = 0;
+  u32 alone = NONE;  // A history of nothing but this access.
 
-  void work_out(Change& change, u32 cell, u32 mask);
+  void work_out(u32 cell, u32 mask);
   void settle(Change& change);
   void check(const Shadow::Record& earlier, u32 cell, u32 mask);
   void report(const Shadow::Record& earlier, u32 cell, u32 mask, bool only_fence);

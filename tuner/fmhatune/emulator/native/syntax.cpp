@@ -61,7 +61,8 @@ class Lexer {
   }
 
   [[noreturn]] void unexpected(const string& wanted) {
-    syntax_error(line, cat("expected ", wanted, ", found ", token.empty() ? "the end" : cat("`", token.substr(0, 40), "`")));
+    syntax_error(line,
+                 cat("expected ", wanted, ", found ", token.empty() ? "the end" : cat("`", token.substr(0, 40), "`")));
   }
 
  private:
@@ -167,7 +168,8 @@ class Parser {
     if (!size || !std::has_single_bit(alignment) || (dynamic && space != Space::Shared))
       syntax_error(in.line, "a variable has no size, or an alignment that is no power of two");
     u64 offset = (used + alignment - 1) / alignment * alignment;
-    if (offset + size > MOST_VARIABLE_BYTES || alignment > MOST_VARIABLE_BYTES) syntax_error(in.line, "a variable is too large");
+    if (offset + size > MOST_VARIABLE_BYTES || alignment > MOST_VARIABLE_BYTES)
+      syntax_error(in.line, "a variable is too large");
     if (dynamic) out.dynamic_alignment = std::max<u32>(out.dynamic_alignment, alignment);
     else used = offset + size;
     return out.variables[name] = {space, u32(offset), u32(size), dynamic};

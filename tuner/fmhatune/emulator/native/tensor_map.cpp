@@ -9,12 +9,14 @@ TensorMap::TensorMap(const u8* packed) : address(load<u64>(packed)) {
   rank = field(flags, 4, 3) + 1;
   if (rank > 5) fault("invalid", "the tensor map has ", rank, " dimensions");
   if (flags & ~KNOWN_FLAGS || type >= std::size(ELEMENT_BYTES) || field(load<u32>(packed + 52), 0, 24))
-    fault("unsupported", "a tensor map with the flags ", Hex{flags}, " and element strides ", Hex{field(load<u32>(packed + 52), 0, 24)}, " is not emulated");
+    fault("unsupported", "a tensor map with the flags ", Hex{flags}, " and element strides ",
+          Hex{field(load<u32>(packed + 52), 0, 24)}, " is not emulated");
   strides[0] = element_bytes = ELEMENT_BYTES[type];
   swizzle_bytes = 16 << field(flags, 13, 2);
   u64 bytes = element_bytes;
   for (u32 axis = 0; axis < 5; axis++) {
-    if (axis) strides[axis] = (load<u32>(packed + 8 + 4 * axis) | u64(field(high_nibbles, 4 * (axis - 1), 4)) << 32) * 16;
+    if (axis)
+      strides[axis] = (load<u32>(packed + 8 + 4 * axis) | u64(field(high_nibbles, 4 * (axis - 1), 4)) << 32) * 16;
     sizes[axis] = axis < rank ? load<u32>(packed + 32 + 4 * axis) + 1ull : 1;
     box[axis] = axis < rank ? packed[55 + axis] + 1 : 1;
     bytes *= box[axis];
@@ -23,5 +25,6 @@ TensorMap::TensorMap(const u8* packed) : address(load<u64>(packed)) {
   if (address % 16) fault("misaligned", "the tensor map's address ", Hex{address}, " is not aligned to 16 bytes");
   if (row_bytes() % 16 || (swizzle_bytes > 16 && row_bytes() > swizzle_bytes))
     fault("invalid", "the tensor map's box has rows of ", row_bytes(), " bytes, with a swizzle of ", swizzle_bytes);
-  if (swizzle_bytes > 16 && row_bytes() < swizzle_bytes) fault("unsupported", "a box narrower than its swizzle is not emulated");
+  if (swizzle_bytes > 16 && row_bytes() < swizzle_bytes)
+    fault("unsupported", "a box narrower than its swizzle is not emulated");
 }

@@ -8,8 +8,13 @@ constexpr u32 LONGEST_SLICE = 8192, MOST_OUTSTANDING = 256, STEPS_PER_ISSUE = 16
 }  // namespace
 
 Warp::Warp(Cta& cta, u32 index, Lanes* regs, Mark* marks, u64* counts)
-    : cluster(cta.cluster), cta(cta), id(cta.rank * cta.cluster.launch.warps_per_block() + index), index(index), regs(regs),
-      marks(marks), counts(counts) {
+    : cluster(cta.cluster),
+      cta(cta),
+      id(cta.rank * cta.cluster.launch.warps_per_block() + index),
+      index(index),
+      regs(regs),
+      marks(marks),
+      counts(counts) {
   const Program& program = cluster.program;
   path.lanes = alive = low_bits(cluster.launch.threads() - index * WARP);
   priority = cluster.launch.random.next();
@@ -28,11 +33,13 @@ Warp::Warp(Cta& cta, u32 index, Lanes* regs, Mark* marks, u64* counts)
 // In the order of SPECIAL_REGISTERS.
 u32 Warp::special_register(u32 which, u32 lane) const {
   const Request& request = cluster.launch.request;
-  const Dim3 triples[] = {unflatten(index * WARP + lane, request.block), request.block, cta.index, request.grid,
-                          unflatten(cta.rank, request.cluster), request.cluster, cluster.index, cluster.launch.clusters};
+  const Dim3 triples[] = {
+      unflatten(index * WARP + lane, request.block), request.block,   cta.index,     request.grid,
+      unflatten(cta.rank, request.cluster),          request.cluster, cluster.index, cluster.launch.clusters};
   if (which < 3 * std::size(triples)) return triples[which / 3][which % 3];
-  const u32 singles[] = {lane, index, cta.rank, u32(volume(request.cluster)), request.dynamic_shared,
-                         1u << lane, low_bits(lane), low_bits(lane + 1), ~low_bits(lane + 1), ~low_bits(lane)};
+  const u32 singles[] = {
+      lane,       index,          cta.rank,           u32(volume(request.cluster)), request.dynamic_shared,
+      1u << lane, low_bits(lane), low_bits(lane + 1), ~low_bits(lane + 1),          ~low_bits(lane)};
   return singles[which - 3 * std::size(triples)];
 }
 
@@ -41,7 +48,8 @@ string Warp::name() const { return cat("warp ", index, " of ", cta.name()); }
 u32 Warp::uniform(u32 slot, u32 lanes) const {
   u32 value = regs[slot][first_lane(lanes)], differ = 0;
   for (u32 lane = 0; lane < WARP; lane++) differ |= regs[slot][lane] != value ? LANE_BIT[lane] : 0;
-  if (differ & lanes) fault("divergence", "lanes ", first_lane(lanes), " and ", first_lane(differ & lanes), " disagree on an operand");
+  if (differ & lanes)
+    fault("divergence", "lanes ", first_lane(lanes), " and ", first_lane(differ & lanes), " disagree on an operand");
   return value;
 }
 
@@ -55,8 +63,11 @@ u32 Warp::issue(Queue& queue, const Inst& inst, std::function<void(const Pending
     cluster.queues.push_back(&queue);
   }
   u32 number = ++queue.issued;
-  queue.pending.push_back({{&inst, number, u16(queue.agent), u16(id)}, clock, std::move(happen)});
-  queue.pending.back().clock.raise(queue.agent, number);
+  queue.pending.push_back({{&inst, number, u16(queue.agent), u16(id)}, clock, {}, std::move(happen)});
+  Pending& operation = queue.pending.back();
+  operation.clock.raise(queue.agent, number);
+  if (cluster.launch.request.strict)
+    operation.strict_clock = strict_clock, operation.strict_clock.raise(queue.agent, number);
   tick();
   cluster.steps += STEPS_PER_ISSUE;
   if (cluster.timing == Timing::Early) cluster.finish(queue, number);
@@ -65,7 +76,7 @@ u32 Warp::issue(Queue& queue, const Inst& inst, std::function<void(const Pending
 }
 
 void Warp::issue_unordered(const Inst& inst, std::function<void(const Pending&)> happen) {
-  Pending operation{now(inst), clock, std::move(happen)};
+  Pending operation{now(inst), clock, {}, std::move(happen)};
   tick();
   cluster.steps += STEPS_PER_ISSUE;
   if (cluster.timing == Timing::Early) return cluster.happen(operation);
@@ -77,6 +88,13 @@ void Warp::await(Queue& queue, u32 number) {
   if (!number) return;
   cluster.finish(queue, number);
   clock.raise(queue.agent, number);
+}
+
+void Warp::await_results(u32 number) {
+  // A strict run takes the value of a tcgen05.ld that is used, but no order from it.
+  if (cluster.launch.request.strict && !cluster.program.has_wgmma) cluster.finish(results, number);
+  else await(results, number);
+  results_seen = std::max(results_seen, number);
 }
 
 bool Warp::can_run() {
@@ -146,7 +164,8 @@ void Warp::watch_registers(const Inst& inst) {
   if (inst.is_wgmma) return;
   u32 busy = 0;
   if (inst.copies) {
-    // The compiler's copies vanish in ptxas. So the destination takes over the source's duties, and nothing is reported.
+    // The compiler's copies vanish in ptxas. So the destination takes over the source's duties, and nothing is
+    // reported.
     for (size_t n = 0; n < inst.writes.size(); n++) {
       Mark &from = marks[inst.reads[n]], &to = marks[inst.writes[n]];
       cluster.finish(results, std::max(from.written_by, to.written_by));
