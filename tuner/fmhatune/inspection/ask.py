@@ -53,7 +53,7 @@ def verify(probes: Sequence[tuple[Layouts, str]]) -> Verification:
     link.c_compiler()
     card = machine.card_for("sm100")
     evidence = "measured" if card else "emulated"
-    runner = Nursery(["torch"], {"CUDA_VISIBLE_DEVICES": card.uuid if card else ""})
+    runner = Nursery(["fmhatune.inspection.verify"], {"CUDA_VISIBLE_DEVICES": card.uuid if card else ""})
     with closing(runner), closing(_dsl("probe")) as compiler:
         for layouts, route in probes:
             with tempfile.TemporaryDirectory() as name:

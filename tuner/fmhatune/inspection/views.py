@@ -85,10 +85,10 @@ def _draw_tmem(plan: Plan, title: str) -> Picture:
     picture = Picture()
     picture.text(0, 10, title)
     for name, start, columns in _column_map(plan):
-        top, height = (100, 60) if name[0] == "P" and plan.p_in_s else (40, 120)
+        top, height = (160, 40) if name[0] == "P" and plan.p_in_s else (40, 120)
         picture.box(2 * start, top, 2 * columns, height, name, {"O": 0, "S": 1, "P": 3}.get(name[0]))
         picture.text(2 * start, 34, start)
-    picture.text(0, 180, "Columns run across; each holds 128 lanes of 32 bits.")
+    picture.text(0, 220, "Columns run across; each holds 128 lanes of 32 bits. A P below an S shares its columns.")
     return picture
 
 
