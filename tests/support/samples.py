@@ -16,14 +16,15 @@ def covering(arch, specs, seed=0):
     spaces = {spec: Space.of(family, spec) for spec in specs}
     missing = {pair for space in spaces.values() for point in space.points for pair in enumerate(point)}
     variants = []
-    for spec, space in itertools.cycle(spaces.items()):
-        if not missing:
-            return variants
+    turns = itertools.cycle(spaces.items())
+    while missing:
+        spec, space = next(turns)
         shuffled = chance.sample(space.points, len(space))
         point = max(shuffled, key=lambda point: len(missing.intersection(enumerate(point))))
         if missing.intersection(enumerate(point)):
             missing.difference_update(enumerate(point))
             variants.append(Variant(arch, spec, space.config(point)))
+    return variants
 
 
 def default(arch, hd, dtype="bf16", causal=False):

@@ -11,12 +11,12 @@ _BOUNDED_WAIT = """{
 .reg .pred done, late;
 .reg .b32 low, since, now;
 .reg .b64 timer;
-mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;
+mbarrier.try_wait.parity.acquire.SCOPE.shared::cta.b64 done, [$0], $1;
 @done bra READY;
 mov.u64 timer, %globaltimer;
 mov.b64 {low, since}, timer;
 AGAIN:
-mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;
+mbarrier.try_wait.parity.acquire.SCOPE.shared::cta.b64 done, [$0], $1;
 @done bra READY;
 mov.u64 timer, %globaltimer;
 mov.b64 {low, now}, timer;
@@ -28,9 +28,9 @@ READY:
 }"""
 
 
-def _wait(barrier: cute.Pointer, parity: Uint32) -> None:
+def bounded_wait(barrier: cute.Pointer, parity: Uint32, scope: str = "cta") -> None:
     operands = [Int32(barrier.toint()).ir_value(), Int32(parity).ir_value()]
-    llvm.inline_asm(None, operands, _BOUNDED_WAIT, "r,r,~{memory}", has_side_effects=True)
+    llvm.inline_asm(None, operands, _BOUNDED_WAIT.replace("SCOPE", scope), "r,r,~{memory}", has_side_effects=True)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Channel:
 
     def acquire(self, item: Int32) -> None:
         """The producer waits until the item's slot is free. On the first lap it is."""
-        _wait(self._empty(item), self._lap(item) ^ 1)
+        bounded_wait(self._empty(item), self._lap(item) ^ 1)
 
     def drain(self, items: Int32) -> None:
         """The producer waits for its last items to be released, so that no signal reaches a block that has exited."""
@@ -79,7 +79,7 @@ class Channel:
 
     def wait(self, item: Int32) -> None:
         """A consumer waits until the item has arrived."""
-        _wait(self._full(item), self._lap(item))
+        bounded_wait(self._full(item), self._lap(item))
 
     def release(self, item: Int32) -> None:
         """A consumer warp has finished with the item's slot."""

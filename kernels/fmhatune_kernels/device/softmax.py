@@ -8,7 +8,6 @@ from functools import reduce
 
 import cutlass
 from cutlass import Boolean, Float32, cute
-from cutlass._mlir.dialects import llvm
 
 LOG2_E = math.log2(math.e)
 _LN_2 = math.log(2)
@@ -24,11 +23,6 @@ Combine = Callable[[Float32, Float32], Float32]
 
 def _exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
-
-
-def computed_here(x: Float32) -> Float32:
-    """Keeps the compiler from sinking the work behind `x` to its first use, past a wait that it should overlap."""
-    return Float32(llvm.inline_asm(Float32.mlir_type, [x.ir_value()], "mov.b32 $0, $1;", "=f,f", has_side_effects=True))
 
 
 def _fold(combine: Combine, values: Sequence[Float32]) -> Float32:
@@ -67,11 +61,12 @@ class Softmax:
         for row in range(self.rows):
             peak = self._across_lanes(cute.arch.fmax, _fold(cute.arch.fmax, [scores[row, c] for c in columns]))
             self._move_reference(row, peak * self.scale_log2, first)
-        for row, added in enumerate(self.weigh(scores, scores, columns)):
+        for row, added in enumerate(self.weigh(scores, scores)):
             self.total[row] = added if first else self.total[row] * self.factor[row] + added
 
-    def weigh(self, scores: cute.Tensor, weights: cute.Tensor, columns: range) -> list[Float32]:
+    def weigh(self, scores: cute.Tensor, weights: cute.Tensor) -> list[Float32]:
         """Against the references as they stand. Returns each row's sum."""
+        columns = range(cute.size(scores, mode=[1]))
         for column in columns:
             for row in range(self.rows):
                 weights[row, column] = _exp2(scores[row, column] * self.scale_log2 - self.reference[row])

@@ -28,7 +28,6 @@ KNOBS = (
         ("always", "lazy", "speculative"),
         "Rescale O at every step; when a maximum has grown 256-fold; or find no maximum until a weight is too large",
     ),
-    Knob("early", (0, 1, 2), "TEMP"),
     Knob("ctas", (1, 2), "Thread blocks per cluster. Each of a pair loads half of K and V for both"),
 )
 
@@ -45,5 +44,4 @@ class Config:
     q_path: str
     o_path: str
     rescale: str
-    early: int
     ctas: int

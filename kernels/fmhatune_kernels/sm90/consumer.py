@@ -11,7 +11,7 @@ from cutlass.cute.nvgpu.warpgroup import wait_group
 
 from fmhatune_kernels.device.scheduler import Tile
 from fmhatune_kernels.device.signature import element_type
-from fmhatune_kernels.device.softmax import Softmax, computed_here, overflowed, scale_rows
+from fmhatune_kernels.device.softmax import Softmax, overflowed, scale_rows
 from fmhatune_kernels.sm90 import epilogue, fragments
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows
 from fmhatune_kernels.sm90.plan import WARPGROUP
@@ -152,11 +152,14 @@ class Consumer:
 def _multiply(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
     """Returns with this step's S ready. With overlap, the last step's P V is still running."""
     c.k_channel.wait(step)
-    c.take_turn()
     if c.config.overlap:
+        c.take_turn()
         c.start_scores(turn, step)
+        c.v_channel.wait(step - 1)
         c.start_output(step - 1, accumulate)
     else:
+        c.v_channel.wait(step - 1)
+        c.take_turn()
         c.start_output(step - 1, accumulate)
         c.await_output(step - 1)
         c.start_scores(turn, step)
@@ -165,12 +168,7 @@ def _multiply(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> Non
 
 
 def _make_room(c: Consumer, step: Int32) -> None:
-    """Returns once P may be overwritten.
-
-    V is awaited here, ahead of its use, because the wait's loop also ends the basic block. Within one block ptxas
-    would move the wait for the running product above the exponentials, which would undo the overlap.
-    """
-    c.v_channel.wait(step)
+    """Returns once P may be overwritten. ptxas moves this wait among the softmax's instructions as it sees fit."""
     if c.config.overlap:
         c.await_output(step - 1)
 
@@ -182,12 +180,8 @@ def _speculate(c: Consumer, step: Int32) -> None:
     they cannot all underflow. S is kept, and a warp whose weights come out too large takes the step again.
     """
     scores, weights = by_rows(c.s), cute.make_rmem_tensor_like(c.s)
-    early, late = range(c.plan.early_columns), range(c.plan.early_columns, cute.size(scores, mode=[1]))
-    early_sums = list(map(computed_here, c.softmax.weigh(scores, by_rows(weights), early))) if early else []
     _make_room(c, step)
-    sums = c.softmax.weigh(scores, by_rows(weights), late)
-    for row, early_sum in enumerate(early_sums):
-        sums[row] += early_sum
+    sums = c.softmax.weigh(scores, by_rows(weights))
     fragments.narrow(weights, c.p)
 
     def take_again() -> None:
@@ -217,7 +211,6 @@ def _begin(c: Consumer) -> None:
     c.pass_turn()
     wait_group(0)
     _first_softmax(c, turn, step)
-    c.v_channel.wait(step)
     c.stage_weights()
 
 
@@ -249,6 +242,7 @@ def _change_tile(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> 
 def _end(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
     # The last warpgroup has passed one more turn, which nobody may be left holding.
     when(c.warpgroup == 0, c.take_turn)
+    c.v_channel.wait(step - 1)
     c.start_output(step - 1, accumulate)
     normalisers = c.close_rows(turn)
     c.await_output(step - 1)

@@ -4,23 +4,19 @@ from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Spec
 
 _COMMON: Config = {
-    "tile_m": 128,
-    "tile_n": 128,
     "p_path": "rmem",
-    "kv_stages": 2,
-    "thread_layout": "2wg_pingpong",
     "overlap": True,
     "schedule": "persistent",
     "q_path": "smem",
     "o_path": "smem",
     "rescale": "speculative",
-    "early": 1, "ctas": 1,
+    "ctas": 1,
 }
 
 _BY_HEAD_SIZE: dict[int, Config] = {
-    64: {"tile_m": 192, "thread_layout": "3wg_pingpong"},
-    128: {},
-    256: {"tile_n": 80, "o_path": "rmem"},
+    64: {"tile_m": 192, "tile_n": 128, "kv_stages": 4, "thread_layout": "3wg_pingpong"},
+    128: {"tile_m": 192, "tile_n": 64, "kv_stages": 4, "thread_layout": "3wg_pingpong"},
+    256: {"tile_m": 128, "tile_n": 80, "kv_stages": 2, "thread_layout": "2wg_pingpong", "o_path": "rmem"},
 }
 
 

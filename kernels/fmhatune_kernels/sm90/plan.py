@@ -17,8 +17,8 @@ SMEM_RESERVED = 1024  # by the driver, for each block
 # Registers a thread after reallocation, as (producer, consumer), by consumer warpgroups. Each split spends what the
 # launch was given: 65,536 a block, or half of that with one consumer so that two blocks can share an SM.
 REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160)}
-# Addresses, counters and softmax state. Below this margin the compiler spills in the main loop.
-WORKING_REGISTERS = 16
+# Addresses, counters and softmax state. ptxas puts no operand of WGMMA in the first 24 registers.
+WORKING_REGISTERS = 24
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,6 @@ class Plan:
         p = config.tile_n // 4 if self.speculative or (config.p_path == "rmem" and config.overlap) else 0
         q = hd // 4 if config.q_path == "rmem" else 0
         return self.rows // MMA_ROWS * (hd // 2 + config.tile_n // 2 + p + q) + WORKING_REGISTERS
-
-    @property
-    def early_columns(self) -> int:
-        """Of each of a thread's rows, the weights that speculation makes while the last P is still being read."""
-        spare = self.consumer_registers - self.needed_registers - WORKING_REGISTERS // 2
-        columns = min(spare // (2 * self.rows // MMA_ROWS), self.config.tile_n * [0, 4, 6][self.config.early] // 32)
-        return max(columns // 2 * 2, 0) if self.config.overlap else 0
 
     def turn_barrier(self, warpgroup: Any) -> Any:
         """The named barrier at which a consumer waits for its turn. Barrier 0 is the whole block's."""

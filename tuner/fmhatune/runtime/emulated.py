@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fmhatune import emulator
+import fmhatune.emulator as emulator
 from fmhatune.records import Status
 from fmhatune.runtime.call import TENSOR_NAMES, Call, Fault
 

@@ -6,6 +6,7 @@ closes and every worker is killed.
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import pkgutil
@@ -63,6 +64,7 @@ def main(control: socket.socket, modules: list[str]) -> None:
         # The worker that needs the module meets the same error, and can report it.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
+    gc.freeze()  # Or each worker's collector would walk, and so copy, all that was imported.
     workers: set[int] = set()
     try:
         while True:
