@@ -1,8 +1,9 @@
 """Plants one fault at a time in a kernel's PTX, and counts how many the emulator finds.
 
-    python benchmarks/emulator_mutants.py [sm90] [sm100] [fa4-sm90] [fa4-sm100] [--seeds 3]
+    python benchmarks/emulator_mutants.py [sm90] [sm100] [fa4-sm90] [fa4-sm100] [--seeds 3] [--every-mma]
 
 A mutant is found if some seed gives a finding or a wrong output. Exits 1 if under 95% of a kernel's mutants are.
+Wrong descriptors are easy to find, so only the first MMA of each product gets them, unless `--every-mma` is given.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from fmhatune_kernels.problem import Spec
 
 TARGET, TOLERANCE = 0.95, 0.005
 # Between them: tails, several tiles for each block, pipelines that wrap, two masked steps in a tile, and rescaling.
-INPUTS = (Inputs(1, 300, 700), Inputs(2, 600, 650, uneven=True), Inputs(5, 520, 520))
+INPUTS = (Inputs(1, 300, 640), Inputs(2, 600, 650, uneven=True), Inputs(5, 520, 520))
 SUBJECTS: dict[str, Callable[[], list[Subject]]] = {
     "sm90": lambda: ours("sm90", Spec(128, "bf16", True), INPUTS),
     "sm100": lambda: ours("sm100", Spec(128, "bf16", True), INPUTS),
@@ -104,8 +105,7 @@ def descriptor_mutants(mma: Statement) -> Iterator[Mutant]:
             yield Mutant("descriptor", name, {mma.line: mma.with_changed(3, 32, change)})
 
 
-def mutants(ptx: str) -> Iterator[Mutant]:
-    """Only the first MMA of each product has its descriptors changed, so that these easy faults do not swamp the rest."""
+def mutants(ptx: str, every_mma: bool) -> Iterator[Mutant]:
     code = statements(ptx.split("\n"))
     yield from wait_mutants(code)
     in_product = False
@@ -118,7 +118,7 @@ def mutants(ptx: str) -> Iterator[Mutant]:
                 changed = statement.with_changed(len(statement.operands) - 1, 32, change)
                 yield Mutant("byte count", name, {statement.line: changed})
         if re.match(r"wgmma\.mma_async|tcgen05\.mma", statement.opcode):
-            if not in_product:
+            if every_mma or not in_product:
                 yield from descriptor_mutants(statement)
             in_product = True
         elif ".commit" in statement.opcode or "_wait" in statement.opcode:
@@ -136,14 +136,14 @@ def verdict(subjects: list[Subject], ptx: str, seeds: int, strict: bool) -> str 
     return None
 
 
-def measure(name: str, seeds: int) -> bool:
+def measure(name: str, seeds: int, every_mma: bool) -> bool:
     subjects, strict = SUBJECTS[name](), not name.startswith("fa4")
     original = subjects[0].launch.ptx
     if (fault := verdict(subjects, original, seeds, strict)) is not None:
         sys.exit(f"{name} fails as it is: {fault}")
     lines = original.split("\n")
     planted, found, how = Counter[str](), Counter[str](), Counter[str]()
-    for mutant in mutants(original):
+    for mutant in mutants(original, every_mma):
         ptx = "\n".join(mutant.lines.get(number, line) for number, line in enumerate(lines))
         planted[mutant.kind] += 1
         if (fault := verdict(subjects, ptx, seeds, strict)) is None:
@@ -162,11 +162,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernels", nargs="*", default=["sm90", "sm100"], metavar="KERNEL")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--every-mma", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.kernels) - set(SUBJECTS):
         parser.error(f"no kernel {min(unknown)}: choose from {', '.join(SUBJECTS)}")
     torch.set_num_threads(1)
-    met = [measure(name, options.seeds) for name in options.kernels]
+    met = [measure(name, options.seeds, options.every_mma) for name in options.kernels]
     return 0 if all(met) else 1
 
 

@@ -49,8 +49,8 @@ class Inputs:
 def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
     seq, seq_k = q.shape[1], k.shape[1]
     mask = torch.ones(seq, seq_k, dtype=torch.bool).tril(seq_k - seq) if causal else None
-    by_head = (tensor.float().transpose(1, 2) for tensor in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(*by_head, mask).transpose(1, 2)
+    q, k, v = (tensor.float().transpose(1, 2) for tensor in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
 
 
 def fa4(spec: fa4_build.Fa4Spec, inputs: Sequence[Inputs]) -> list[Subject]:

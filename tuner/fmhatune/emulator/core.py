@@ -147,7 +147,7 @@ def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: boo
 
     The seed fixes the order of warps and when asynchronous work finishes: at random if `seed % 3` is 0, as late as it
     can if 1, and at once if 2. `step_limit` bounds the work of each cluster, in warp instructions or their like.
-    `strict` demands the tcgen05 fences and waits that the manual asks for and flash-attn-4 does without.
+    `strict` demands the fences and waits that the manual asks for and flash-attn-4 does without.
     """
     if step_limit < 1:
         raise UsageError(f"the step limit must be positive, not {step_limit}")

@@ -70,19 +70,19 @@ def _write(path: Path, content: bytes) -> None:
 
 def load_launch(folder: Path) -> Launch:
     """Reads a launch into memory of its own. Running it does not change the folder."""
+    text = _read(folder, "launch.json", _MOST_TEXT_BYTES)
     try:
-        description = json.loads(_read(folder, "launch.json", _MOST_TEXT_BYTES))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        description = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{folder / 'launch.json'} is not JSON: {error}") from error
     if _field(description, "version", int) != _VERSION:
         raise UsageError(f"launch.json has version {description['version']}, and only {_VERSION} can be read")
     entries = [_entry(item) for item in _field(description, "buffers", list)]
     if len({entry.name for entry in entries}) != len(entries):
         raise UsageError("launch.json has two buffers of one name")
+    texts = _field(description, "params", list)
     try:
-        params = tuple(bytes.fromhex(param) for param in _field(description, "params", list))
-    except UsageError:
-        raise
+        params = tuple(map(bytes.fromhex, texts))
     except (TypeError, ValueError) as error:
         raise UsageError("launch.json: each of params must be bytes in hex") from error
     launch = Launch(

@@ -96,7 +96,8 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
     cta.live_warps = per_block;
   }
   live_warps = warps.size();
-  agents = 2 * warps.size();
+  agents = 2 * generic_agents();
+  for (Warp& warp : warps) warp.small_copies.queue.agent = warps.size() + warp.id;
 }
 
 u32 Cluster::new_agent() {

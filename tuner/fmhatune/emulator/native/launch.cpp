@@ -95,4 +95,6 @@ void Launch::run() {
   } catch (const Fault& fatal) {
     findings.push_back(fatal);
   }
+  // A read that came too early is the cause of what it read, and is found only when the write lands.
+  std::stable_partition(findings.begin(), findings.end(), [](const Fault& finding) { return finding.kind == "race"; });
 }

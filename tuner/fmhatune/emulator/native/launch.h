@@ -32,7 +32,7 @@ struct Request {
   const Buffer* buffers;
   u64 buffer_count, seed, step_limit;
   u64* counts;  // Blocks x warps x UNITS. If null, the launch is only validated.
-  u64 strict;   // Whether tensor memory needs every fence and wait that the manual asks for.
+  u64 strict;   // Whether the fences and waits are needed that the manual asks for and the hardware seems not to.
 };
 
 struct Launch {

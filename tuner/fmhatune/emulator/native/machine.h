@@ -261,8 +261,10 @@ struct Cluster {
 
   u32 new_agent();
   void use_cta_group(u32 group);
-  // Stands for those accesses of a warp that a proxy fence has followed.
-  u32 fenced_agent(u32 warp) const { return warps.size() + warp; }
+  // The first agents use the generic proxy: each warp, then each warp's cp.async copies. Each of them has a twin, which
+  // stands for those of its accesses that a proxy fence has followed.
+  u32 generic_agents() const { return 2 * warps.size(); }
+  u32 fenced_agent(u32 agent) const { return generic_agents() + agent; }
   void finish(Queue& queue, u32 number);
   void happen(const Pending& operation);
   bool advance();
@@ -283,4 +285,5 @@ struct BlamedFault : Fault {};
 // Signals that an asynchronous operation sends to an mbarrier.
 Epoch landing_epoch(SharedPlace barrier, const Pending& operation);
 void complete_bytes(SharedPlace barrier, const Pending& operation, u32 bytes);
+void expect_arrival(SharedPlace barrier);
 void arrive_after(SharedPlace barrier, const Pending& operation);

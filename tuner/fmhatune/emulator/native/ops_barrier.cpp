@@ -75,7 +75,7 @@ void run_cluster_wait(Warp& warp, const Inst& inst, u32) {
 // Covers every ordinary access that the warp can see, so it may stand on either side of a barrier.
 void run_proxy_fence(Warp& warp, const Inst&, u32) {
   const Cluster& cluster = warp.cluster;
-  for (u32 other = cluster.warps.size(); other--;) warp.clock.raise(cluster.fenced_agent(other), warp.clock[other]);
+  for (u32 other = cluster.generic_agents(); other--;) warp.clock.raise(cluster.fenced_agent(other), warp.clock[other]);
   warp.tick();
 }
 

@@ -193,6 +193,15 @@ void run_small_copy(Warp& warp, const Inst& inst, u32 lanes) {
   for (u32 lane : Bits{lanes}) warp.small_copies.last[lane] = number;
 }
 
+void run_arrive_after_copies(Warp& warp, const Inst& inst, u32 lanes) {
+  for (u32 lane : Bits{lanes}) {
+    SharedPlace barrier = warp.cta.locate(inst.space, warp.address(inst.address[BarrierSide], lane), 8, 8);
+    if (inst.arg[0]) expect_arrival(barrier);
+    warp.issue(warp.small_copies.queue, inst,
+               [barrier](const Pending& operation) { arrive_after(barrier, operation); });
+  }
+}
+
 void run_commit_copies(Warp& warp, const Inst& inst, u32 lanes) {
   CopyGroups& copies = inst.arg[IsBulk] ? warp.bulk_copies : warp.small_copies;
   for (u32 lane : Bits{lanes}) copies.groups[lane].commit(copies.last[lane]);
@@ -277,6 +286,14 @@ bool decode_copy(Decoder& d) {
     inst.arg[IsBulk] = bulk;
     inst.arg[Recent] = kind == 2 ? NONE : recent;
     inst.run = kind ? run_wait_for_copies : run_commit_copies;
+    return true;
+  }
+  if (!bulk && d.take("mbarrier")) {
+    d.need("arrive"), d.need("b64");
+    inst.arg[0] = !d.take("noinc");
+    inst.space = d.pick({"shared", "shared::cta"}) < 0 ? Space::Generic : Space::Shared;
+    inst.address[BarrierSide] = d.address();
+    inst.run = run_arrive_after_copies;
     return true;
   }
   bool hinted = d.take("L2::cache_hint");

@@ -120,20 +120,20 @@ void run_mbarrier_bytes(Warp& warp, const Inst& inst, u32 lanes) {
   });
 }
 
+bool any_changed(const vector<Poll>& polls) {
+  return std::any_of(polls.begin(), polls.end(), [](const Poll& poll) { return poll.barrier->time != poll.time; });
+}
+
 // A failed test gives false, as it may on the hardware. When the same test fails again within a few instructions, the
 // lanes are spinning, and they sleep until one of the barriers that they have been testing changes phase.
 void poll_failed(Warp& warp, const Inst& inst, SharedPlace place, const Mbarrier& barrier) {
   u64 now = warp.counts[Instructions];
-  std::erase_if(warp.polls,
-                [&](const Poll& poll) { return poll.at + LONGEST_SPIN < now || poll.barrier->time != poll.time; });
+  std::erase_if(warp.polls, [&](const Poll& poll) { return poll.at + LONGEST_SPIN < now; });
+  if (any_changed(warp.polls)) warp.polls.clear();
   auto same = [&](const Poll& poll) { return poll.inst == &inst && poll.barrier == &barrier; };
   if (std::none_of(warp.polls.begin(), warp.polls.end(), same))
     return warp.polls.push_back({&inst, &barrier, barrier.time, now});
-  warp.block({"deadlock", &inst,
-              [polls = warp.polls] {
-                return std::any_of(polls.begin(), polls.end(),
-                                   [](const Poll& poll) { return poll.barrier->time != poll.time; });
-              },
+  warp.block({"deadlock", &inst, [polls = warp.polls] { return any_changed(polls); },
               [place, &barrier] {
                 return cat("phase ", barrier.phase, " (parity ", barrier.phase & 1, ") of ", mbarrier_name(place),
                            ", which lacks ", barrier.pending, " of ", barrier.expected, " arrivals",
@@ -175,6 +175,8 @@ void arrive_after(SharedPlace place, const Pending& operation) {
   barrier.arriving.join(operation.clock);
   arrive(place, barrier, 1);
 }
+
+void expect_arrival(SharedPlace place) { mbarrier_at(place).pending++; }
 
 bool decode_mbarrier(Decoder& d) {
   if (d.mnemonic != "mbarrier") return false;

@@ -54,8 +54,9 @@ void accumulate_product(Warp& warp, const Inst& inst, const Matrix& a, const Mat
 #pragma GCC unroll 4
       for (size_t pair = 0; pair < 4; pair++) values[4 * n + pair] = from[32 * pair + n];
     Lanes& to = warp.regs[inst.out[r]];
+    u32 kept = -u32(accumulate);
     for (size_t lane = 0; lane < WARP; lane++)
-      to[lane] = bit_cast<u32>(values[lane] + (accumulate ? bit_cast<float>(to[lane]) : 0.0f));
+      to[lane] = bit_cast<u32>(values[lane] + bit_cast<float>(to[lane] & kept));
     u32& undefined = warp.marks[inst.out[r]].undefined;
     if (!accumulate) undefined = 0;
     if (any_undefined)

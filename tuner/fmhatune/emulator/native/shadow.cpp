@@ -65,7 +65,8 @@ void Access::check(const Shadow::Record& earlier, u32 cell, u32 mask) {
     return report(earlier, cell, mask, false);
   }
   bool crosses_proxies = !shadow.tensor && kind == (Async | Read) && earlier.touch == Write;
-  if (crosses_proxies && clock[cluster.fenced_agent(earlier.by.warp)] < earlier.by.time)
+  if (earlier.by.agent != earlier.by.warp && !cluster.launch.request.strict) return;  // Kernels fence no cp.async.
+  if (crosses_proxies && clock[cluster.fenced_agent(earlier.by.agent)] < earlier.by.time)
     report(earlier, cell, mask, true);
 }
 

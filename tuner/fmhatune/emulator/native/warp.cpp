@@ -58,10 +58,8 @@ void Warp::block(Wait wait) {
 }
 
 u32 Warp::issue(Queue& queue, const Inst& inst, std::function<void(const Pending&)> happen) {
-  if (queue.agent == NONE) {
-    queue.agent = cluster.new_agent();
-    cluster.queues.push_back(&queue);
-  }
+  if (queue.agent == NONE) queue.agent = cluster.new_agent();
+  if (!queue.issued) cluster.queues.push_back(&queue);
   u32 number = ++queue.issued;
   queue.pending.push_back({{&inst, number, u16(queue.agent), u16(id)}, clock, {}, std::move(happen)});
   Pending& operation = queue.pending.back();

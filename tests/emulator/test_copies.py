@@ -1,0 +1,131 @@
+"""What copies put where."""
+
+import pytest
+import torch
+
+from emulator.handmade import always, clean, element, launch, registers, swizzled, tensor_map, wait, words
+from fmhatune import emulator
+
+CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
+LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+def numbered(*shape):
+    return torch.arange(1, torch.Size(shape).numel() + 1, dtype=torch.int16).view(shape)
+
+
+def expecting(size):
+    return f"""@%first mbarrier.init.shared.b64 [%s+2048], 1; {CLUSTER_SYNC}
+        @%first mbarrier.arrive.expect_tx.shared.b64 _, [%s+2048], {size};"""
+
+
+# Each thread copies one word of shared memory out.
+DUMP = f"""{wait("%s+2048")} mad.lo.u32 %r1, %rank, %ntid.x, %t; {element("out", 4, "%r1")}
+    ld.shared.b32 %r0, [%mine]; st.global.b32 [%d7], %r0; {CLUSTER_SYNC}"""
+
+
+@pytest.mark.parametrize("swizzle", [0, 32, 64, 128])
+@pytest.mark.parametrize(("row", "column"), [(2, 8), (-3, -8), (12, 64)])
+def test_a_box_is_swizzled_and_zero_outside_the_tensor(swizzle, row, column):
+    width = (swizzle or 48) // 2
+    source, out = numbered(20, 72)[:, :70], torch.zeros(16 * width, dtype=torch.int16)
+    body = f"{expecting(32 * width)} @%first {LOAD} [%s], [%map, {{{column}, {row}}}], [%s+2048]; {DUMP}"
+    clean(
+        body,
+        threads=8 * width,
+        smem=2056,
+        maps={"map": tensor_map(source, (16, width), swizzle)},
+        source=source,
+        out=out,
+    )
+    padded = torch.nn.functional.pad(source, (100,) * 4)
+    box = padded[100 + row : 116 + row, 100 + column : 100 + column + width]
+    assert torch.equal(out[swizzled(2 * torch.arange(len(out)), swizzle) // 2], box.flatten())
+
+
+def test_a_store_writes_only_inside_the_tensor():
+    source, whole = numbered(8, 64), torch.zeros(3, 12, 72, dtype=torch.int16)
+    target = whole[:, :10, :44]
+    body = f"""{expecting(1024)} @%first {LOAD} [%s], [%from, {{0, 0}}], [%s+2048]; {wait("%s+2048")}
+        cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group [%to, {{8, 5, 1}}], [%s];
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"""
+    maps = {"from": tensor_map(source, (8, 64), 128), "to": tensor_map(target, (1, 8, 64), 128)}
+    clean(body, smem=2056, maps=maps, source=source, target=target)
+    expected = torch.zeros_like(whole)
+    expected[1, 5:10, 8:44] = source[:5, :36]
+    assert torch.equal(whole, expected)
+
+
+def test_each_block_of_a_cluster_multicasts_its_half():
+    source, out = numbered(16, 8), torch.zeros(2, 16, 8, dtype=torch.int16)
+    body = f"""{expecting(256)} mad.lo.u32 %r2, %rank, 128, %s; mul.lo.u32 %r3, %rank, 8;
+        @%first {LOAD}.multicast::cluster [%r2], [%map, {{0, %r3}}], [%s+2048], MASK; {DUMP}"""
+    options = {"threads": 64, "cluster": 2, "smem": 2056, "maps": {"map": tensor_map(source, (8, 8))}}
+    clean(body.replace("MASK", "3"), source=source, out=out, **options)
+    assert torch.equal(out, source.expand(2, 16, 8))
+    always("deadlock", body.replace("MASK", "1"), source=source, out=out, **options)
+    always("bounds", body.replace("MASK", "7"), source=source, out=out, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "rows"), [("misaligned", "%s+64", 8), ("bounds", "%s+2048", 8), ("bounds", "%s", 4)]
+)
+def test_a_box_must_fit_shared_memory_and_its_map_the_buffer(kind, place, rows):
+    source = numbered(8, 8)
+    body = f"{expecting(128)} @%first {LOAD} [{place}], [%map, {{0, 0}}], [%s+2048]; {wait('%s+2048')}"
+    always(kind, body, smem=2056, maps={"map": tensor_map(source, (8, 8))}, source=source[:rows])
+
+
+def test_the_seed_decides_when_a_copy_lands():
+    def landed_at_once(seed):
+        source, out = numbered(8, 8), words(1)
+        body = f"""{expecting(128)} @%first {LOAD} [%s], [%map, {{0, 0}}], [%s+2048];
+            mbarrier.test_wait.parity.shared.b64 %p0, [%s+2048], 0; @%p0 st.global.b32 [%out], 1; {wait("%s+2048")}"""
+        emulator.run(launch(body, smem=2056, maps={"map": tensor_map(source, (8, 8))}, source=source, out=out), seed)
+        return out.item()
+
+    assert [{landed_at_once(seed) for seed in range(first, 60, 3)} for first in range(3)] == [{0, 1}, {0}, {1}]
+
+
+def test_small_copies_fill_with_zeros_and_need_their_wait():
+    source, out = numbered(32, 8), torch.ones(32, 8, dtype=torch.int16)
+    body = f"""mad.lo.u32 %r9, %t, 16, %s; {element("source", 16)} cp.async.cg.shared.global [%r9], [%d7], 16, 12;
+        cp.async.commit_group; cp.async.wait_group GROUPS;
+        ld.shared.v4.b32 {registers(0, 4)}, [%r9]; {element("out", 16)} st.global.v4.b32 [%d7], {registers(0, 4)};"""
+    always("race", body.replace("GROUPS", "1"), source=source, out=out.clone())
+    clean(body.replace("GROUPS", "0"), source=source, out=out)
+    assert torch.equal(out, torch.nn.functional.pad(source[:, :6], (0, 2)))
+    for count, increments in ((32, ".noinc"), (1, "")):
+        signal = f"cp.async.mbarrier.arrive{increments}.shared.b64 [%s+512];"
+        signal += "" if increments else "@%first mbarrier.arrive.shared.b64 _, [%s+512];"
+        start = f"@%first mbarrier.init.shared.b64 [%s+512], {count};"
+        clean(start + body.replace("cp.async.wait_group GROUPS;", signal + wait("%s+512")), source=source, out=out)
+
+
+@pytest.mark.parametrize("transposed", ["", ".trans"])
+def test_ldmatrix_and_stmatrix(transposed):
+    source = numbered(4, 8, 8)
+    fragments, back, four = torch.zeros(32, 4, 2, dtype=torch.int16), torch.zeros_like(source), registers(0, 4)
+    body = f"""mad.lo.u32 %r9, %t, 16, %s; {element("source", 16)} ld.global.v4.b32 {four}, [%d7];
+        st.shared.v4.b32 [%r9], {four}; ldmatrix.sync.aligned.m8n8.x4{transposed}.shared.b16 {four}, [%r9];
+        {element("fragments", 16)} st.global.v4.b32 [%d7], {four};
+        stmatrix.sync.aligned.m8n8.x4{transposed}.shared.b16 [%r9+512], {four};
+        ld.shared.v4.b32 {four}, [%r9+512]; {element("back", 16)} st.global.v4.b32 [%d7], {four};"""
+    clean(body, source=source, fragments=fragments, back=back)
+    matrices = source.transpose(1, 2) if transposed else source
+    assert torch.equal(fragments, matrices.reshape(4, 32, 2).transpose(0, 1))
+    assert torch.equal(back, source)
+
+
+def test_launch_control_runs_every_block_once():
+    body = f"""mbarrier.init.shared.b64 [%s+16], 1; mov.u32 %r0, %ctaid.x; mov.u32 %r1, 0; .reg .b128 answer;
+        WORK: {element("done", 4, "%r0")} red.global.add.u32 [%d7], 1;
+        mbarrier.arrive.expect_tx.shared.b64 _, [%s+16], 16;
+        clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%s], [%s+16];
+        {wait("%s+16", "%r1")} xor.b32 %r1, %r1, 1; ld.shared.b128 answer, [%s];
+        clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p0, answer; @!%p0 ret;
+        clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %r0, answer; bra WORK;"""
+    done = words(20)
+    outcome = emulator.run(launch(body, threads=1, blocks=20, done=done))
+    assert (outcome.findings, done.tolist()) == ([], [1] * 20)
+    assert 0 in outcome.counts.instructions  # Some block never started, because another took its work.
