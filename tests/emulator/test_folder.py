@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import signal
 from dataclasses import replace
 
 import pytest
@@ -155,6 +156,18 @@ def test_scrambled_launches_end_in_a_finding_or_a_refusal():
         except UsageError:
             ends.add("refused")
     assert ends >= {"refused", "unsupported", "bounds", "deadlock", "invalid"}
+
+
+def test_an_interrupt_stops_a_run():
+    endless = launch("AGAIN: bra AGAIN;")
+    assert emulator.run(endless, step_limit=1).findings[0].kind == "step_limit"
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+            emulator.run(endless, step_limit=1 << 60)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
 
 
 def test_the_compiler_runs_once_for_the_same_input(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_uint32, c_uint64, c_void_p
 from dataclasses import fields
 from functools import cache
@@ -23,6 +24,9 @@ _FLAGS = (
     *("-std=c++20", "-O2", "-ftree-vectorize", "-march=native", "-shared", "-fPIC", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
 )
+
+_Report = ctypes.CFUNCTYPE(None, c_char_p, c_char_p)
+_Interrupted = ctypes.CFUNCTYPE(ctypes.c_bool)
 
 
 class _Buffer(ctypes.Structure):
@@ -57,10 +61,8 @@ class _Request(ctypes.Structure):
         ("step_limit", c_uint64),
         ("counts", c_void_p),
         ("strict", c_uint64),
+        ("interrupted", _Interrupted),
     )
-
-
-_Report = ctypes.CFUNCTYPE(None, c_char_p, c_char_p)
 
 
 @cache
@@ -114,6 +116,21 @@ def _warps(launch: Launch) -> tuple[int, int]:
     return blocks, warps
 
 
+def _watch_signals(raised: list[BaseException]) -> Iterator[bool]:
+    """The core resumes this now and then, which lets Python run its signal handlers, and stops if one raises.
+
+    It is a generator because a handler runs before a function's first line, where nothing could catch what it raises.
+    """
+    try:
+        while True:
+            yield False
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        raised.append(error)
+        yield True
+
+
 def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None, strict: bool = False) -> list[Finding]:
     findings: list[Finding] = []
 
@@ -125,12 +142,17 @@ def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None, str
     sizes = (c_uint32 * len(launch.params))(*map(len, launch.params))
     described = [_describe(buffer) for buffer in launch.buffers]
     buffers = (_Buffer * len(described))(*described)
+    raised: list[BaseException] = []
+    watcher = _watch_signals(raised)
+    next(watcher)
     request = _Request(
         *(ptx, len(ptx), tuple(launch.grid), tuple(launch.block), tuple(launch.cluster), launch.smem),
         *(b"".join(launch.params), sizes, len(sizes), buffers, len(buffers)),
-        *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict),
+        *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict, _Interrupted(watcher.__next__)),
     )
     library().emulate(ctypes.byref(request), _Report(report))
+    if raised:
+        raise raised[0]
     if findings and findings[0].kind == "malformed":
         raise UsageError(findings[0].message)
     return findings

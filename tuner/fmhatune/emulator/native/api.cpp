@@ -36,6 +36,7 @@ extern "C" [[gnu::visibility("default")]] void emulate(const Request* request,
     for (const Fault& finding : launch.findings) report(finding.kind.c_str(), finding.message.c_str());
   } catch (const Malformed& error) {
     report("malformed", error.message.c_str());
+  } catch (const Interrupted&) {
   } catch (const std::bad_alloc&) {
     report("malformed", "there is not enough memory to emulate this launch");
   }

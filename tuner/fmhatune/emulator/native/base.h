@@ -49,6 +49,9 @@ struct Fault {
   string kind, message;
 };
 
+// Thrown when the caller wants the run to stop.
+struct Interrupted {};
+
 struct Hex {
   u64 value;
 };

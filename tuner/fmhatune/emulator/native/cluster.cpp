@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr u32 MOST_AGENTS = 8192, REGISTER_FILE = 65536, MOST_UNDEFINED_READS = 3;
+constexpr u32 MOST_AGENTS = 8192, REGISTER_FILE = 65536, MOST_UNDEFINED_READS = 3, STEPS_PER_SLICE = 8;
 
 // What ptxas gives a kernel that uses setmaxnreg: all that its directives allow.
 u32 registers_at_launch(const Launch& launch) {
@@ -152,7 +152,8 @@ Warp* Cluster::choose_warp() {
 void Cluster::run() {
   Random& random = launch.random;
   u32 patience = 16 << random.below(3) * 3;  // How many slices a warp's priority lasts, on average.
-  while (live_warps) {
+  for (u32 slices = 0; live_warps; slices++, steps += STEPS_PER_SLICE) {
+    if (slices % 1024 == 0 && launch.request.interrupted()) throw Interrupted{};
     if (timing == Timing::Random)
       while (!random.below(3) && advance()) {
       }
@@ -163,7 +164,8 @@ void Cluster::run() {
     } else if (!advance()) {
       report_stall();
     }
-    if (steps > steps_allowed) fault("step_limit", "no end after ", launch.request.step_limit, " steps: ", positions());
+    if (steps > steps_allowed)
+      fault("step_limit", "no end within the limit of ", launch.request.step_limit, " steps: ", positions());
   }
   while (advance()) {
   }

@@ -33,6 +33,7 @@ struct Request {
   u64 buffer_count, seed, step_limit;
   u64* counts;  // Blocks x warps x UNITS. If null, the launch is only validated.
   u64 strict;   // Whether the fences and waits are needed that the manual asks for and the hardware seems not to.
+  bool (*interrupted)();
 };
 
 struct Launch {

@@ -7,6 +7,8 @@
 
 namespace {
 
+constexpr u32 STEPS_PER_ACCESS = 16;
+
 enum MemoryArg { ElementBytes, SignExtends, SlotsEach, Ordering, Operation, OperandKind };
 enum MatrixArg { Transposed };
 enum OrderingBit { Strong = 1, Acquires = 2, Releases = 4 };
@@ -49,6 +51,7 @@ class LaneAccess {
   LaneAccess(Warp& warp, const Inst& inst, u32 size, int touch)
       : warp(warp), inst(inst), size(size), touch(touch), banks(size) {}
   ~LaneAccess() {
+    warp.cluster.steps += STEPS_PER_ACCESS;
     if (owner) warp.counts[BankConflicts] += banks.conflicts();
   }
 
