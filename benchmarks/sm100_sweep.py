@@ -74,7 +74,7 @@ def try_point(compiler: Compiler, emulator: Emulator, point: Point) -> dict[str,
     record = {"source": FAMILY.source_hash, "point": point, "spill_bytes": artifact.resources.spill_bytes}
     if artifact.error:
         return {**record, "status": "build_failed", "detail": artifact.error}
-    verdict = emulator.check(artifact)
+    verdict = emulator.check(artifact, None, strict=True)
     return {**record, "status": verdict.status, "detail": verdict.detail}
 
 

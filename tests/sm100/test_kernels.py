@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import shutil
 from contextlib import suppress
 
 import pytest
@@ -91,26 +92,12 @@ def test_the_two_paths_take_p_from_different_memories(compiler):
     assert in_smem.count("st.shared.v4") - in_tmem.count("st.shared.v4") == 2 * 16
 
 
-@pytest.mark.parametrize("hd", [64, 128])
-def test_tensor_memory_is_fenced_on_both_sides_of_every_barrier(compiler, hd):
-    """The PTX manual asks for these fences, and the emulator does not. A commit is its own fence."""
-    kinds = {
-        "tcgen05.ld.": "L",
-        "tcgen05.st.": "S",
-        "tcgen05.mma": "M",
-        "tcgen05.wait::ld": "l",
-        "tcgen05.wait::st": "s",
-        "fence::before_thread_sync": "(",
-        "fence::after_thread_sync": ")",
-        "mbarrier.arrive.shared": "A",
-        "mbarrier.arrive.relaxed": "A",
-        "READY:": "W",
-    }
-    # With no correction warpgroup, every channel guards tensor memory or an operand.
-    text = ptx(compiler, changed(default("sm100", hd), thread_layout="2wg"))
-    events = "".join(kinds[word] for word in re.findall("|".join(map(re.escape, kinds)), text))
-    assert set(events) == set(kinds.values())
-    assert not re.search(r"W[^)]|[^(]A|L[^Ll]|S[^s]*A", events)
+@pytest.mark.parametrize("fence", ["before_thread_sync", "after_thread_sync"])
+def test_the_gate_fails_a_kernel_without_its_fences(compiler, tmp_path, fence):
+    variant = default("sm100", 64)
+    folder = shutil.copytree(compiler.fetch(variant).folder, tmp_path / "unfenced")
+    (folder / "kernel.ptx").write_text(ptx(compiler, variant).replace(f"tcgen05.fence::{fence};", ""))
+    assert "race" in check(folder, variant.spec).detail
 
 
 @pytest.mark.parametrize("knob", FAMILY.knobs, ids=lambda knob: knob.name)

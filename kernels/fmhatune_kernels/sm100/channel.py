@@ -12,29 +12,8 @@ from cutlass import Int32, Uint32, cute
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import tcgen05
 
+from fmhatune_kernels.device.channel import bounded_wait
 from fmhatune_kernels.sm100.layouts import cta_group
-
-# The first attempt is all that a wait costs when the data is there. After it, the wait traps once the upper half of
-# the nanosecond timer has ticked twice (4 to 9 s), so that a faulty kernel ends and does not hang the card.
-_BOUNDED_WAIT = """{
-.reg .pred done, late;
-.reg .b32 low, since, now;
-.reg .b64 timer;
-mbarrier.try_wait.parity.acquire.SCOPE.shared::cta.b64 done, [$0], $1;
-@done bra READY;
-mov.u64 timer, %globaltimer;
-mov.b64 {low, since}, timer;
-AGAIN:
-mbarrier.try_wait.parity.acquire.SCOPE.shared::cta.b64 done, [$0], $1;
-@done bra READY;
-mov.u64 timer, %globaltimer;
-mov.b64 {low, now}, timer;
-sub.u32 now, now, since;
-setp.ge.s32 late, now, 2;
-@late trap;
-bra AGAIN;
-READY:
-}"""
 
 _ARRIVE_AT_LEADER = """{
 .reg .b32 remote;
@@ -95,7 +74,7 @@ class Channel:
             cute.arch.mbarrier_init(self.barriers + self.stages + slot, free)
 
     def _wait(self, barrier: cute.Pointer, parity: Uint32) -> None:
-        _ptx(_BOUNDED_WAIT.replace("SCOPE", "cluster" if self.ctas > 1 else "cta"), barrier.toint(), parity)
+        bounded_wait(barrier, parity, "cluster" if self.ctas > 1 else "cta")
         if self.fenced:
             fence_after_sync()
 

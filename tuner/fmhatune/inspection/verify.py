@@ -22,7 +22,7 @@ def _launch(folder: Path, tensors: list[torch.Tensor], on_gpu: bool) -> list[tor
         tensors = [tensor.cuda() for tensor in tensors]
         load_function(folder)(*tensors)
         return [tensor.cpu() for tensor in tensors]
-    for finding in emulator.run(emulator.capture(folder, tensors, _NAMES), seed=0).findings:
+    for finding in emulator.run(emulator.capture(folder, tensors, _NAMES), seed=0, strict=True).findings:
         raise _Mismatch(f"{finding.kind}: {finding.message}")
     return tensors
 
