@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from fmhatune import machine
-from fmhatune.build.compiler import installed
 from fmhatune.build.supply import open_supply
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    has_dsl = installed("nvidia-cutlass-dsl")
+    has_dsl = machine.installed("nvidia-cutlass-dsl")
     if item.get_closest_marker("dsl") and not has_dsl:
         pytest.skip("needs the CuTe DSL")
     if item.get_closest_marker("gpu") and not (machine.gpu_arch() and (has_dsl or item.config.getoption("bundle"))):

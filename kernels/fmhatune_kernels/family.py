@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from fmhatune_kernels.anatomy import Anatomy
 from fmhatune_kernels.problem import Spec
 
 Value = int | str | bool
@@ -46,7 +47,7 @@ class Family:
 
     `plan` raises `Illegal` or returns what `generate` needs. `generate` imports the DSL and returns a `cute.jit`
     function with the arguments that `fmhatune_kernels.device.signature` describes. `default` is legal for its spec.
-    `sources` are the files that decide the generated code.
+    `sources` are the files that decide the generated code. Without `anatomy` there are no estimates.
     """
 
     arch: str
@@ -56,6 +57,7 @@ class Family:
     plan: Callable[[Spec, Config], Plan]
     generate: Callable[[Any], Any]
     sources: tuple[Path, ...]
+    anatomy: Callable[[Any], Anatomy] | None = None
 
     @cached_property
     def source_hash(self) -> str:
@@ -66,6 +68,6 @@ class Family:
 
 
 def kernel_sources(package: Path) -> tuple[Path, ...]:
-    """A built-in family's files and the shared device code. Its `__init__` and defaults generate no code."""
+    """A built-in family's files and the shared device code. Its `__init__`, defaults and cost generate no code."""
     files = [*sorted((package.parent / "device").glob("*.py")), *sorted(package.glob("*.py"))]
-    return tuple(path for path in files if path.name not in ("__init__.py", "defaults.py"))
+    return tuple(path for path in files if path.name not in ("__init__.py", "defaults.py", "cost.py"))

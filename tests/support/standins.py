@@ -19,7 +19,7 @@ def _config(contender):
     return json.loads((contender.folder / "kernel.so").read_text())
 
 
-def compile_into(folder, variant):
+def compile_into(folder, variant, file):
     if _script(variant.config).get("build") == "abort":
         os.abort()
     plan = family_of(variant.arch).plan(variant.spec, variant.config)
@@ -74,6 +74,9 @@ class Station:
     def race(self, contenders, pace):
         times = [self._time(each, final=len(contenders) != 2) for each in contenders]
         return [Timing([us] * pace.rounds, [1755], [690.0], ["power_cap"]) for us in times]
+
+    def joules(self, contender):
+        return 0.07
 
     def matrix_tflops(self, pace):
         return 800.0

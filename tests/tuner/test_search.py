@@ -2,11 +2,13 @@ import json
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import fmhatune
+from fmhatune import machine
 from fmhatune.build import compiler
 from fmhatune.devices.gpu import Gpu
 from fmhatune.families import family_of
@@ -113,16 +115,21 @@ def test_peers_race_the_finalists(tune):
     assert (set(json.loads(samples)), json.loads(reasons)) == ({110.0}, ["power_cap"])
 
 
-@pytest.mark.parametrize("change", ["timing", "label", "source", "dsl"])
+@pytest.mark.parametrize("change", ["timing", "label", "source", "dsl", "driver"])
 def test_results_of_another_study_are_not_reused(tune, monkeypatch, change):
-    tune(f"{FMHA} --trials 2")
+    two = FMHA + " --config {} --set tile_n=112,128"
+    tune(two)
     if change == "source":
         monkeypatch.setitem(vars(family_of("sm90")), "source_hash", "edited")
     if change == "dsl":
         monkeypatch.setattr(compiler, "version", lambda _: "4.10.0")
-    if change in ("source", "dsl"):
+        monkeypatch.setattr(machine, "installed", lambda _: "4.10.0")
+    if change == "driver":
+        upgraded = replace(machine.cards()[0], driver="590.1")
+        monkeypatch.setattr(machine, "cards", lambda: (upgraded,))
+    if change in ("source", "dsl", "driver"):
         assert f"stale result, so tune again ({change}" in tune("best --hd 64 --seq 4k").err
-    tune(f"{FMHA} --trials 2 " + {"timing": "--timing rested", "label": "--label x"}.get(change, ""))
+    tune(f"{two} " + {"timing": "--timing rested", "label": "--label x"}.get(change, ""))
     assert len(tune("query --json").json) == 4
     assert len(list(Path("cache/kernels").iterdir())) == (4 if change in ("source", "dsl") else 2)
 

@@ -50,6 +50,8 @@ def tune(
     knobs: Narrowing | None = None,
     config: Mapping[str, object] | None = None,
     bundle: Path | str | None = None,
+    family: Path | str | None = None,
+    until_settled: bool = False,
     label: str | None = None,
     db: Path | str = "results.db",
     **shape: Any,
@@ -58,8 +60,10 @@ def tune(
     problem, store = Problem.of(hd, seq, **shape), Store(db)
     if (trials is not None and trials < 1) or (seconds is not None and seconds <= 0):
         raise UsageError("trials and seconds must be more than 0")
-    with Workshop.open(arch, bundle, timing) as shop:
-        return next(searches(shop, store, [problem], knobs or {}, config, label, seed)).run(Budget(trials, seconds))
+    with Workshop.open(arch, bundle, timing, family=family) as shop:
+        return next(searches(shop, store, [problem], knobs or {}, config, label, seed)).run(
+            Budget(trials, seconds, until_settled)
+        )
 
 
 def results(db: Path | str = "results.db") -> "pandas.DataFrame":

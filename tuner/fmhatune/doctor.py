@@ -1,14 +1,13 @@
 """What this machine can do, and how to get the rest."""
 
 import os
-import shutil
 from dataclasses import dataclass
 
 from fmhatune import machine
 from fmhatune.build import link
-from fmhatune.build.compiler import installed
 from fmhatune.errors import UsageError
 from fmhatune.families import ARCHS
+from fmhatune.machine import installed
 from fmhatune.paths import cache_dir
 from fmhatune.workers.nursery import Nursery, WorkerLost
 
@@ -39,9 +38,13 @@ def _compile() -> Ability:
 
 
 def _emulate() -> Ability:
-    if shutil.which((os.environ.get("CXX") or "c++").split()[0]):
-        return Ability("emulate", True, "kernels can be checked on the CPU, which gives no times")
-    return Ability("emulate", False, "no C++ compiler found: install g++ or clang, or name one in CXX")
+    from fmhatune.emulator.toolchain import cxx_compiler
+
+    try:
+        cxx_compiler()
+    except UsageError as error:
+        return Ability("emulate", False, str(error))
+    return Ability("emulate", True, "kernels can be checked on the CPU, which gives no times")
 
 
 def _obstacle(card: machine.Card) -> str | None:

@@ -3,9 +3,11 @@
 import os
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from fmhatune.families import ARCH_WITHOUT_GPU, ARCHS, family_of
+from fmhatune.errors import UsageError
+from fmhatune.families import ARCH_WITHOUT_GPU, ARCHS, family_in, family_of
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,23 @@ def gpu_arch() -> str | None:
     return next((card.arch for card in cards() if card.arch in ARCHS), None)
 
 
-def resolve_arch(arch: str) -> str:
+def resolve_arch(arch: str, family: Path | None = None) -> str:
+    """A user's own generator decides it."""
+    if family:
+        if arch not in ("auto", own := family_in(family).arch):
+            raise UsageError(f"{family} is for arch {own}, not {arch}")
+        return own
     return family_of((gpu_arch() or ARCH_WITHOUT_GPU) if arch == "auto" else arch).arch
+
+
+@cache
+def installed(package: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def cores() -> int:

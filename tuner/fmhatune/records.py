@@ -6,6 +6,7 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from fmhatune_kernels.anatomy import Work
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem, Spec
 
@@ -53,7 +54,7 @@ class Verdict:
     status: Status
     rel_error: float | None = None
     detail: str | None = None
-    work: dict[str, float] | None = None
+    work: Work | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Timing:
     sm_clock_mhz: list[int] = field(default_factory=list)
     power_w: list[float] = field(default_factory=list)
     throttle_reasons: list[str] = field(default_factory=list)
+    other_processes: int = 0  # that had the card open meanwhile
 
     @property
     def time_us(self) -> float:
@@ -82,6 +84,23 @@ class Study:
     label: str | None
     source_hash: str
     dsl_version: str
+    family: str | None = None  # the name of a user's own generator
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a final race shows of a variant beyond its time. Intervals are at 95%.
+
+    `tied` says that the race could not tell it from the winner. `gain` is the default config's time over its own.
+    """
+
+    low_us: float
+    high_us: float
+    tied: bool
+    gain: float | None = None
+    gain_low: float | None = None
+    gain_high: float | None = None
+    joules: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +108,8 @@ class Result:
     """The outcome of one variant on one problem.
 
     `score_us` is its time on the scale of the study's first trial, by way of its ratio to the leader that it raced,
-    so the card's drift is not in it. A `finalist` has its `time_us` from the study's last race of the best.
+    so the card's drift is not in it. One with a `standing` has its `time_us` from the study's last race of the best.
+    `stale` says how today's kernel or driver differs from the one that was checked.
     """
 
     study: Study
@@ -99,11 +119,16 @@ class Result:
     resources: Resources
     time_us: float | None = None
     score_us: float | None = None
-    finalist: bool = False
+    standing: Standing | None = None
     estimated_tflops: float | None = None
     rel_error: float | None = None
     detail: str | None = None
+    stale: str | None = None
     id: str = field(default_factory=new_id)
+
+    @property
+    def finalist(self) -> bool:
+        return self.standing is not None
 
     @property
     def tflops(self) -> float | None:
@@ -129,7 +154,8 @@ class Result:
             "estimated_tflops": self.estimated_tflops,
             "rel_error": self.rel_error,
             "resources": asdict(self.resources),
-            "finalist": self.finalist,
+            "final": self.standing and asdict(self.standing),
+            "stale": self.stale,
             "detail": self.detail,
         }
 

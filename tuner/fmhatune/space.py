@@ -1,9 +1,10 @@
 """The legal configs of a generator for one problem. Knobs are only names with values here."""
 
 import itertools
+import math
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import getitem
@@ -14,6 +15,7 @@ from fmhatune_kernels.problem import Spec
 
 Point = tuple[Value, ...]
 Narrowing = Mapping[str, Sequence[object]]
+_TRUST = 40  # An estimate 2.5% worse makes a config less likely to be drawn by a factor of e.
 
 
 def spell(value: object) -> str:
@@ -22,6 +24,15 @@ def spell(value: object) -> str:
 
 def is_ordered(values: Iterable[Value]) -> bool:
     return all(type(value) is int for value in values)
+
+
+def knob_distance(one: Value, other: Value | None) -> float:
+    """A changed knob counts 1, and a number a little more the further it moves."""
+    if one == other:
+        return 0
+    if type(one) is int and type(other) is int and min(one, other) > 0:
+        return 0.5 + max(one, other) / min(one, other) / 2
+    return 1
 
 
 def narrow(knobs: Mapping[str, tuple[Value, ...]], narrowing: Narrowing) -> dict[str, tuple[Value, ...]]:
@@ -88,24 +99,8 @@ class Space:
         return self.config(min(self.points, key=self._distance_from(self.centre)))
 
     def _distance_from(self, config: Config) -> Callable[[Point], float]:
-        """A changed knob costs 1, and a number a little more for each doubling."""
-
-        def cost(value: Value, origin: Value | None) -> float:
-            if value == origin:
-                return 0
-            if type(value) is int and type(origin) is int and min(value, origin) > 0:
-                return 0.5 + max(value, origin) / min(value, origin) / 2
-            return 1
-
-        costs = [{value: cost(value, config.get(name)) for value in values} for name, values in self.knobs.items()]
+        costs = [{v: knob_distance(v, config.get(name)) for v in values} for name, values in self.knobs.items()]
         return lambda point: sum(map(getitem, costs, point))
-
-    def nearest(self, config: Config, without: Collection[Point] = ()) -> Config | None:
-        if config in self and self.point(config) not in without:
-            return config
-        free = (point for point in self.points if point not in without)
-        point = min(free, key=self._distance_from(config), default=None)
-        return None if point is None else self.config(point)
 
     def sample(self, count: int, seed: int) -> list[Config]:
         return [self.config(point) for point in random.Random(seed).sample(self.points, min(count, len(self)))]
@@ -122,14 +117,24 @@ class Space:
         turns = itertools.chain.from_iterable(itertools.zip_longest(*(found.values() for found in closest)))
         return [self.config(point) for point in dict.fromkeys(turns) if point is not None]
 
-    def spread(self, seed: int, favourites: Iterable[Config] = ()) -> Iterator[Config]:
-        """Every config once: the default, the favourites, the default's neighbours, then the rest, near ones sooner."""
-        first = [self.default, *(config for config in favourites if config in self), *self.neighbours(self.default)]
-        seen = dict.fromkeys(map(self.point, first))
-        yield from map(self.config, seen)
+    def spread(
+        self, seed: int, favourites: Iterable[Config] = (), prior: Callable[[Config], float] = lambda _: 0.0
+    ) -> Iterator[Config]:
+        """Every config once, for a bundle, which must be chosen before anything is timed.
+
+        After the default and the favourites, the default's neighbours alternate with configs drawn at random, those
+        that are near it or have a low `prior` being likelier.
+        """
+        first = dict.fromkeys(map(self.point, [self.default, *(config for config in favourites if config in self)]))
+        yield from map(self.config, first)
         chance, distance = random.Random(seed), self._distance_from(self.default)
-        rest = (point for point in self.points if point not in seen)
-        yield from map(self.config, sorted(rest, key=lambda point: chance.expovariate(1) * 8 ** distance(point)))
+
+        def lot(point: Point) -> float:
+            return math.log(chance.expovariate(1)) + distance(point) + _TRUST * prior(self.config(point))
+
+        lists = (map(self.point, self.neighbours(self.default)), sorted(self.points, key=lot))
+        turns = dict.fromkeys(itertools.chain.from_iterable(itertools.zip_longest(*lists)))
+        yield from (self.config(point) for point in turns if point is not None and point not in first)
 
 
 def complete(family: Family, spec: Spec, given: Mapping[str, object]) -> Config:

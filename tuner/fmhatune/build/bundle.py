@@ -24,7 +24,7 @@ from fmhatune.families import family_of
 from fmhatune.paths import replacing
 from fmhatune.records import Variant, config_key
 from fmhatune.space import Narrowing, Space, knobs_of, narrow, pin
-from fmhatune_kernels.family import Config
+from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem, Spec
 
 FORMAT, VERSION = "fmhatune-bundle", 1
@@ -37,7 +37,14 @@ _UNREADABLE = (tarfile.TarError, lzma.LZMAError, EOFError, ValueError, KeyError,
 Fa4Folders = Mapping[tuple[str, Problem], Path]
 
 
-def write_bundle(path: Path, supply: Supply, artifacts: Iterable[Artifact], fa4: Fa4Folders | None = None) -> None:
+def write_bundle(
+    path: Path,
+    supply: Supply,
+    artifacts: Iterable[Artifact],
+    fa4: Fa4Folders | None = None,
+    problems: Iterable[Problem] = (),
+) -> None:
+    """`problems` are those that it was built for, though its kernels serve any of the same head size, type and mask."""
     kernels, fa4 = list({artifact.folder: artifact for artifact in artifacts}.values()), fa4 or {}
     # Like files go together, which compresses better.
     files = [kernel.folder / name for name in FILES for kernel in kernels if not kernel.error]
@@ -49,9 +56,12 @@ def write_bundle(path: Path, supply: Supply, artifacts: Iterable[Artifact], fa4:
         "cpu": platform.machine(),
         "dsl_version": supply.dsl_version,
         "families": {
-            arch: {"source_hash": supply.source_hash(arch), "knobs": knobs_of(family_of(arch))}
+            arch: {"source_hash": supply.source_hash(arch), "knobs": knobs_of(family)}
             for arch in sorted({kernel.variant.arch for kernel in kernels})
+            if (family := supply.family(arch))
         },
+        "family_name": supply.family_name,
+        "problems": [problem.to_json() for problem in problems],
         "kernels": [{"folder": kernel.folder.name, **kernel.to_json()} for kernel in kernels],
         "fa4": [{"folder": at.name, "arch": arch, "problem": problem.to_json()} for (arch, problem), at in fa4.items()],
         "sha256": {name: cache.sha256(file) for name, file in members.items()},
@@ -107,6 +117,7 @@ def _unpack(tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, st
 class Bundle:
     """A `Supply` of the variants in a bundle. It unpacks beside the compiler's cache, never into it."""
 
+    compiles = False
     jobs = min(machine.cores(), 4)
 
     def __init__(self, path: Path) -> None:
@@ -132,6 +143,8 @@ class Bundle:
             return root / str(entry["folder"])
 
         self.dsl_version = str(manifest["dsl_version"])
+        self.family_name = None if manifest["family_name"] is None else str(manifest["family_name"])
+        self.problems = [Problem(**problem) for problem in manifest["problems"]]
         self._hashes = {arch: str(family["source_hash"]) for arch, family in manifest["families"].items()}
         self._knobs = {
             arch: {name: tuple(values) for name, values in family["knobs"].items()}
@@ -153,6 +166,9 @@ class Bundle:
         if arch not in self._hashes:
             raise UsageError(f"{self.path} holds kernels for arch {', '.join(self._hashes)}, not {arch}")
         return arch
+
+    def family(self, arch: str) -> Family | None:
+        return family_of(arch) if family_of(arch).source_hash == self._hashes[arch] else None
 
     def source_hash(self, arch: str) -> str:
         return self._hashes[arch]

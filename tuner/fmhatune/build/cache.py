@@ -1,10 +1,12 @@
 """Folders of compiled code that appear whole or not at all, and are checked before each use."""
 
+import contextlib
 import hashlib
 import json
 import platform
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from fmhatune.paths import cache_dir
 
 _FORMAT = 1
 _HASHES = "hashes.json"
+_LEAST_FREE_BYTES = 8 * 2**20
+_ABANDONED_SECONDS = 3600
 
 
 def sha256(path: Path) -> str:
@@ -35,10 +39,25 @@ def is_whole(folder: Path) -> bool:
         return False
 
 
+def require_room(folder: Path) -> None:
+    """A build that fails on a full disk says nothing of its variant, and must not be stored against it."""
+    if shutil.disk_usage(folder.parent).free < _LEAST_FREE_BYTES:
+        raise UsageError(f"the disk that holds {cache_dir()} is full: free some of it, or set FMHATUNE_CACHE")
+
+
+def _sweep(parent: Path) -> None:
+    """A process that is killed leaves its scratch folder."""
+    for scratch in parent.glob(".part-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(scratch)
+
+
 def publish(folder: Path, fill: Callable[[Path], object]) -> None:
     """Has `fill` write a scratch folder, which then takes the name. Of two processes that race, the first wins."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(folder.parent)
         scratch = Path(tempfile.mkdtemp(prefix=".part-", dir=folder.parent))
     except OSError as error:
         raise UsageError(f"cannot write the cache at {folder.parent}: {error.strerror}; set FMHATUNE_CACHE") from error

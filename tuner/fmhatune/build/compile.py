@@ -10,13 +10,13 @@ from cutlass import cute
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.cubin import registers_and_spills
 from fmhatune.build.link import link
-from fmhatune.families import family_of
+from fmhatune.families import family_in, family_of
 from fmhatune.records import Resources, Variant
 from fmhatune_kernels.device.signature import fake_arguments
 
 
-def compile_into(folder: Path, variant: Variant) -> None:
-    family = family_of(variant.arch)
+def compile_into(folder: Path, variant: Variant, file: Path | None = None) -> None:
+    family = family_in(file) if file else family_of(variant.arch)
     plan = family.plan(variant.spec, variant.config)
     with tempfile.TemporaryDirectory(dir=folder) as dumps:
         os.chdir(dumps)

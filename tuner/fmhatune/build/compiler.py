@@ -3,40 +3,36 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 
 from fmhatune import machine
 from fmhatune.build import cache, link
 from fmhatune.build.artifact import Artifact, read_artifact
 from fmhatune.errors import UsageError
-from fmhatune.families import family_of
+from fmhatune.families import family_in, family_of
 from fmhatune.peers import fa4_build
 from fmhatune.records import Resources, Variant
 from fmhatune.space import Narrowing, Space, complete, knobs_of
 from fmhatune.workers.nursery import Nursery, WorkerLost
-from fmhatune_kernels.family import Config, Illegal
+from fmhatune_kernels.family import Config, Family, Illegal
 from fmhatune_kernels.problem import Problem, Spec
 
 _BUILD_SECONDS = 300
 _MAX_JOBS = 16  # Each takes up to 700 MB.
 
 
-def installed(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
 class Compiler:
     """A `Supply` of any legal variant."""
 
+    compiles = True
     entry_point = "fmhatune.build.compile:compile_into"
 
-    def __init__(self, jobs: int | None = None) -> None:
+    def __init__(self, jobs: int | None = None, family: Path | None = None) -> None:
         link.runtime_archive()
         link.c_compiler()
+        self._file = family and family.absolute()
+        self.family_name = family.stem if family else None
         self.dsl_version = version("nvidia-cutlass-dsl")
         self.jobs = jobs or min(machine.cores(), _MAX_JOBS)
         self._nurseries: dict[str, Nursery] = {}
@@ -44,24 +40,28 @@ class Compiler:
         self._lock = threading.Lock()
 
     def resolve_arch(self, arch: str) -> str:
-        return machine.resolve_arch(arch)
+        return machine.resolve_arch(arch, self._file)
+
+    def family(self, arch: str) -> Family:
+        return family_in(self._file) if self._file else family_of(arch)
 
     def source_hash(self, arch: str) -> str:
-        return family_of(arch).source_hash
+        return self.family(arch).source_hash
 
     def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
-        space = Space.of(family_of(arch), spec, narrowing)
+        space = Space.of(self.family(arch), spec, narrowing)
         if not space:
             reason = space.rejected.most_common(1)[0][0]
             raise UsageError(f"no config with those knobs is legal on {arch} at hd {spec.hd}: {reason}")
         return space
 
     def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
-        return complete(family_of(arch), spec, given)
+        return complete(self.family(arch), spec, given)
 
     def offers(self, variant: Variant) -> bool:
-        family = family_of(variant.arch)
-        if variant.config.keys() != knobs_of(family).keys():
+        family = self.family(variant.arch)
+        knobs = knobs_of(family)
+        if variant.config.keys() != knobs.keys() or any(variant.config[name] not in knobs[name] for name in knobs):
             return False
         try:
             family.plan(variant.spec, variant.config)
@@ -81,19 +81,20 @@ class Compiler:
 
     def fetch(self, variant: Variant) -> Artifact:
         """Failures are not cached: the cause may have been the machine's."""
-        family = family_of(variant.arch)
+        family = self.family(variant.arch)
         folder = cache.entry("kernels", asdict(variant), family.target, family.source_hash, self.dsl_version)
         if not cache.is_whole(folder):
             run = self._nursery(family.target).run
             try:
-                cache.publish(folder, lambda scratch: run(self.entry_point, scratch, variant, timeout=_BUILD_SECONDS))
+                cache.publish(folder, lambda at: run(self.entry_point, at, variant, self._file, timeout=_BUILD_SECONDS))
             except WorkerLost as lost:
+                cache.require_room(folder)
                 plan = family.plan(variant.spec, variant.config)
                 return Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns), str(lost))
         return read_artifact(folder)
 
     def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
-        if not (release := installed("flash-attn-4")):
+        if not (release := machine.installed("flash-attn-4")):
             return None
         dtype = {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]
         spec = fa4_build.Fa4Spec(arch=arch, **{**problem.to_json(), "dtype": dtype})

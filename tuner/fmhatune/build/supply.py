@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 from fmhatune.build.artifact import Artifact
+from fmhatune.errors import UsageError
 from fmhatune.records import Variant
 from fmhatune.space import Narrowing, Space, pin
-from fmhatune_kernels.family import Config
+from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem, Spec
 
 
@@ -20,7 +21,18 @@ class Supply(Protocol):
     def jobs(self) -> int:
         """How many threads may usefully call `fetch` at once."""
 
+    @property
+    def compiles(self) -> bool:
+        """Whether `fetch` can be slow."""
+
+    @property
+    def family_name(self) -> str | None:
+        """That of a user's own generator."""
+
     def resolve_arch(self, arch: str) -> str: ...
+
+    def family(self, arch: str) -> Family | None:
+        """The generator, if its present source is the one that the variants come from."""
 
     def source_hash(self, arch: str) -> str: ...
 
@@ -40,14 +52,16 @@ class Supply(Protocol):
     def close(self) -> None: ...
 
 
-def open_supply(bundle: Path | str | None = None, jobs: int | None = None) -> Supply:
+def open_supply(bundle: Path | str | None = None, jobs: int | None = None, family: Path | str | None = None) -> Supply:
+    if bundle is not None and family is not None:
+        raise UsageError("a bundle already holds its kernels: give --family to `tune build`, and --bundle alone here")
     if bundle is not None:
         from fmhatune.build.bundle import Bundle
 
         return Bundle(Path(bundle))
     from fmhatune.build.compiler import Compiler
 
-    return Compiler(jobs)
+    return Compiler(jobs, None if family is None else Path(family))
 
 
 def space_for(supply: Supply, arch: str, spec: Spec, narrowing: Narrowing, given: Mapping[str, object] | None) -> Space:

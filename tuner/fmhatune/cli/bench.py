@@ -22,6 +22,7 @@ def bench(
     settings: options.Set = None,
     config: options.Pin = None,
     bundle: options.BundleFile = None,
+    family: options.FamilyFile = None,
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
@@ -31,7 +32,7 @@ def bench(
     from fmhatune.search import bench as benching
     from fmhatune.search.workshop import Workshop
 
-    with Workshop.open(shape.arch, bundle, timing) as shop:
+    with Workshop.open(shape.arch, bundle, timing, family=family) as shop:
         if not shop.gpu:
             raise UsageError(f"timing needs an {shop.arch} GPU, and there is none: see `tune doctor`")
         for problem in problems:
@@ -52,13 +53,15 @@ def bench(
 
 
 def _choose(shop: "Workshop", problems: list[Problem], given: dict[str, Any], db: Path) -> list[Config]:
-    """A stored config is only a choice here, so one from another card or source will do: it is checked again."""
-    from fmhatune.store.choose import winners
+    """A stored config is only a choice here, so one of another shape, card or source will do: it is checked again."""
+    from fmhatune.store.choose import nearest_winners
     from fmhatune.store.results import Store
 
-    stored, configs = [] if given else Store(db).results({"arch": [shop.arch]}), []
+    stored, configs = [] if given else Store(db).bests({"arch": [shop.arch], "family": [shop.supply.family_name]}), []
     for problem in problems:
-        usable = (r.config for r in winners(stored, [problem]) if shop.supply.offers(shop.variant(problem, r.config)))
+        usable = (
+            r.config for r in nearest_winners(stored, problem) if shop.supply.offers(shop.variant(problem, r.config))
+        )
         if (config := next(usable, None)) is None and not given:
             output.remark(f"no stored result that can be run for {problem}: timing the default config")
         configs.append(config or shop.supply.complete(shop.arch, problem.spec, given))

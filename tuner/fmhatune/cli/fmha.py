@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -24,11 +25,18 @@ def fmha(
         Option(min=1, metavar="N", help="Distinct variants, stored ones included. Default: 64, or 16 with no GPU."),
     ] = None,
     time: Annotated[str | None, Option(metavar="10m", help="Start no trial after this long on a problem.")] = None,
+    until_settled: Annotated[
+        bool, Option("--until-settled", help="Stop once more trials are unlikely to help.")
+    ] = False,
+    timeout: Annotated[
+        str, Option(metavar="60s", help="A variant's time on the GPU, beyond what its work needs.")
+    ] = "60s",
     seed: options.Seed = 0,
     timing: options.Timing = "sustained",
     settings: options.Set = None,
     config: options.Pin = None,
     bundle: options.BundleFile = None,
+    family: options.FamilyFile = None,
     label: Annotated[str | None, Option(metavar="TEXT", help="Keep these results apart under a name.")] = None,
     db: options.Db = options.DEFAULT_DB,
     jobs: options.Jobs = None,
@@ -37,6 +45,7 @@ def fmha(
     """Search: build variants, check each, time it, and store the results."""
     problems, label, (narrowing, pinned) = shape.problems(), parsing.label(label), options.knob_flags(settings, config)
     seconds = None if time is None else parsing.seconds(time)
+    patience = parsing.seconds(timeout, "--timeout")
 
     from fmhatune.api import searches
     from fmhatune.search.loop import Budget
@@ -44,24 +53,22 @@ def fmha(
     from fmhatune.store.results import Store
 
     store, outcomes = Store(db), []
-    with Workshop.open(shape.arch, bundle, timing, jobs) as shop:
+    with Workshop.open(shape.arch, bundle, timing, jobs, family=family, patience_seconds=patience) as shop:
         for search in searches(shop, store, problems, narrowing, pinned, label, seed):
             output.remark(f"{search.study.problem} on {output.where(search.study)}")
             with output.progress() as step:
-                outcomes.append(search.run(Budget(trials, seconds), lambda r, *count: step(_line(r), *count)))
+                outcomes.append(
+                    search.run(Budget(trials, seconds, until_settled), lambda r, *count: step(output.trial(r), *count))
+                )
             if not as_json:
                 _show(outcomes[-1])
     if as_json:
         output.emit(output.one_or_all([outcome.to_json() for outcome in outcomes]))
     if outcomes[0].study.gpu is None:
-        _say_how_to_measure(outcomes[0].study)
+        _say_how_to_measure(outcomes[0].study, family)
     for outcome in outcomes:
         if outcome.best is None:
             output.against(f"no variant passed for {outcome.study.problem}: {outcome.trials[0].detail}")
-
-
-def _line(result: Result) -> str:
-    return f"{output.speed(result)}  {output.knobs(result.config)}{f'  {result.detail}' if result.detail else ''}"
 
 
 def _show(outcome: "Outcome") -> None:
@@ -71,8 +78,12 @@ def _show(outcome: "Outcome") -> None:
     if (best := outcome.best) is None:
         return
     output.say(f"best: {output.speed(best)} with {output.knobs(best.config)}")
+    if best.standing:
+        output.say(f"      {output.confidence(best)}")
+    if best.detail:
+        output.say(f"warning: {best.detail}")
     top = sorted((trial for trial in outcome.trials if trial.status == "ok"), key=lambda trial: trial.rank)[:_SHOWN]
-    unlike = [output.knobs(trial.config, unlike=best.config) or "(the best)" for trial in top]
+    unlike = [output.knobs(t.config, unlike=best.config) + " (tied)" * (t in outcome.tied) or "(the best)" for t in top]
     number = output.number
     if outcome.study.gpu is None:
         rows = [(number(t.estimated_tflops, ".0f"), number(t.rel_error, ".4f"), t.resources.spill_bytes) for t in top]
@@ -90,12 +101,13 @@ def _row(name: str, who: Result | PeerResult, note: str) -> list[str | None]:
     return [name, output.number(who.tflops), output.number(who.time_us), output.number(who.rel_error, ".4f"), note]
 
 
-def _say_how_to_measure(study: Study) -> None:
+def _say_how_to_measure(study: Study, family: Path | None) -> None:
     words = ["--arch", study.arch]
     for name, value in study.problem.to_json().items():
         flag = f"--{name.replace('_', '-')}"
         words += [flag] * value if isinstance(value, bool) else [flag, str(value)]
     output.remark(f"Nothing was timed: this machine has no {study.arch} GPU. The kernels were compiled and emulated,")
     output.remark("and any speeds above are estimates. To measure them:")
-    output.remark(f"  here:             tune build {shlex.join(words)} --out kernels.bundle")
+    building = [*words, "--family", str(family)] if family else words
+    output.remark(f"  here:             tune build {shlex.join(building)} --out kernels.bundle")
     output.remark(f"  on the GPU host:  tune fmha {shlex.join(words)} --bundle kernels.bundle")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fmhatune
-from fmhatune.cli import bench, fmha, inspect, machine, output, stored, variants
+from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, stored, variants
 from fmhatune.errors import UsageError
 
 _INTERRUPTED = 130
@@ -18,7 +18,7 @@ _BAD_FLAGS: Any = next(kind for kind in typer.BadParameter.__mro__ if Exception 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 app.command()(fmha.fmha)
-for command in (variants.space, variants.build, variants.check, bench.bench):
+for command in (variants.space, variants.build, variants.check, bench.bench, ablate.ablate, compare.compare):
     app.command()(command)
 for command in (stored.best, stored.query, stored.export, stored.merge, machine.emulate, machine.doctor):
     app.command()(command)

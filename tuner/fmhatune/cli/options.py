@@ -27,6 +27,8 @@ Pin = Annotated[
     str | None, Option("--config", metavar="JSON_OR_FILE", help="One variant. Knobs left out take defaults.")
 ]
 BundleFile = Annotated[Path | None, Option(metavar="FILE", help="Take kernels from a bundle, and compile nothing.")]
+FamilyFile = Annotated[Path | None, Option(metavar="FILE.py", help="Your own generator, in place of the built-in one.")]
+OnlyFamily = Annotated[Path | None, Option("--family", metavar="FILE.py", help="The results of your own generator.")]
 Timing = Annotated[str, Option(metavar="sustained|rested", help="Time under steady load, or after a pause.")]
 OnlyTiming = Annotated[str | None, Option("--timing", metavar="sustained|rested", help="Only results timed so.")]
 OnlyLabel = Annotated[str | None, Option("--label", metavar="TEXT", help="Only results with this label.")]

@@ -95,6 +95,22 @@ def speed(result: Result) -> str:
     return "passed" if result.status == "ok" else result.status
 
 
+def trial(result: Result) -> str:
+    return f"{speed(result)}  {knobs(result.config)}{f'  {result.detail}' if result.detail else ''}"
+
+
+def confidence(result: Result) -> str:
+    """What a final race adds to a speed."""
+    assert result.standing
+    final, work = result.standing, result.study.problem.flops / 1e6
+    parts = [f"95% interval {work / final.high_us:.1f} to {work / final.low_us:.1f}"]
+    if final.gain:
+        parts.append(f"{final.gain:.3f}x the default ({final.gain_low:.3f} to {final.gain_high:.3f})")
+    if final.joules:
+        parts.append(f"{final.joules:.3g} J a call")
+    return "; ".join(parts)
+
+
 def describe(result: Result) -> None:
     resources = result.resources
     say(f"problem    {result.study.problem}")
@@ -103,6 +119,8 @@ def describe(result: Result) -> None:
     say(f"status     {result.status} ({result.evidence}){f': {result.detail}' if result.detail else ''}")
     if result.tflops or result.estimated_tflops:
         say(f"speed      {speed(result)}{f', {result.time_us:.1f} us' if result.time_us else ''}")
+    if result.standing:
+        say(f"           {confidence(result)}")
     if result.rel_error is not None:
         say(f"error      {result.rel_error:.2g} (relative L2)")
     say(f"resources  {knobs({name: value for name, value in vars(resources).items() if value is not None})}")

@@ -22,12 +22,12 @@ def sizes(flag: str, text: str) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
-def seconds(text: str) -> float:
+def seconds(text: str, flag: str = "--time") -> float:
     """`90`, `90s`, `10m` or `1h30m`."""
     words = text.strip().lower()
     total = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION.findall(words))
     if _DURATION.sub("", words).strip() or total <= 0:
-        raise UsageError(f"--time takes a duration such as 90s, 10m or 1h30m, not {text!r}")
+        raise UsageError(f"{flag} takes a duration such as 90s, 10m or 1h30m, not {text!r}")
     return total
 
 

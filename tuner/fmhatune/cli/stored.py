@@ -1,5 +1,6 @@
 """`tune best`, `query`, `export` and `merge`: the database, with no need of a GPU."""
 
+import itertools
 import sys
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -13,30 +14,32 @@ from fmhatune.errors import UsageError
 from fmhatune.records import TIMINGS, Result, Status
 
 
-def _stored(
-    db: Path, arch: str | None, timing: str | None, label: str | None, gpu: str | None, **more: Any
-) -> list[Result]:
-    from fmhatune.store.results import Store
-
+def _filters(arch: str | None, timing: str | None, label: str | None) -> dict[str, list[Any]]:
     if timing not in (None, *TIMINGS):
         raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
     wanted = {"arch": arch, "timing": timing, "label": parsing.label(label)}
-    results = Store(db).results({name: [value] for name, value in wanted.items() if value} | more)
+    return {name: [value] for name, value in wanted.items() if value}
+
+
+def _on(gpu: str | None, results: list[Result]) -> list[Result]:
     return [result for result in results if (gpu or "").lower() in (result.study.gpu or "").lower()]
 
 
-def _best(shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None) -> list[Result]:
+def _best(
+    shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None, family: Path | None
+) -> list[Result]:
     """For each problem named, or for all that are stored if none is."""
-    from fmhatune.store.choose import best_of_each, staleness
+    from fmhatune.store.choose import best_of_each
+    from fmhatune.store.results import Store, about
 
     problems, arch = shape.problems() if shape.given else [], shape.only_arch or machine.gpu_arch()
-    results = _stored(db, arch, timing, label, gpu)
-    best = best_of_each([result for result in results if not problems or result.study.problem in problems])
+    filters = {**_filters(arch, timing, label), **about(problems), "family": [family and family.stem]}
+    best = best_of_each([r for r in _on(gpu, Store(db).bests(filters)) if not problems or r.study.problem in problems])
     missing = [problem for problem in problems if all(result.study.problem != problem for result in best)]
     if missing or not best:
         what = f"no {f'{arch} ' if arch else ''}result that passed{f' for {missing[0]}' if missing else ''}"
         output.against(f"{db} {f'has {what}' if db.exists() else 'does not exist'}: run `tune fmha` first")
-    for reason in dict.fromkeys(filter(None, (staleness(result.study) for result in best))):
+    for reason in dict.fromkeys(result.stale for result in best if result.stale):
         output.remark(f"warning: stale result, so tune again ({reason})")
     return best
 
@@ -47,12 +50,13 @@ def best(
     timing: options.OnlyTiming = None,
     label: options.OnlyLabel = None,
     gpu: options.OnlyGpu = None,
+    family: options.OnlyFamily = None,
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
     """Show the best stored result for a problem."""
     shape.problems()
-    found = _best(shape, db, timing, label, gpu)
+    found = _best(shape, db, timing, label, gpu, family)
     if as_json:
         output.emit(output.one_or_all([result.to_json() for result in found]))
         return
@@ -68,6 +72,7 @@ def query(
     timing: options.OnlyTiming = None,
     label: options.OnlyLabel = None,
     gpu: options.OnlyGpu = None,
+    family: options.OnlyFamily = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="At most this many.")] = None,
     db: options.Db = options.DEFAULT_DB,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, with a column for each knob.")] = False,
@@ -76,6 +81,7 @@ def query(
     """List stored results, failures included. Each problem flag that is given is a filter."""
     from fmhatune.space import spell
     from fmhatune.store.choose import in_order
+    from fmhatune.store.results import Store
     from fmhatune.store.table import write_csv
 
     if as_csv and as_json:
@@ -83,7 +89,8 @@ def query(
     if status not in (None, *get_args(Status)):
         raise UsageError(f"status {status!r} is not known: use {', '.join(get_args(Status))}")
     suite, narrowing = shape.problems() if shape.suite else None, parsing.narrowing(settings)
-    found = _stored(db, shape.only_arch, timing, label, gpu, **shape.filters())
+    filters = _filters(shape.only_arch, timing, label) | shape.filters() | ({"family": [family.stem]} if family else {})
+    found = _on(gpu, Store(db).results(filters))
     if found and (unknown := narrowing.keys() - {name for result in found for name in result.config}):
         raise UsageError(f"unknown knob {min(unknown)!r}: the knobs are {', '.join(found[0].config)}")
     results = in_order(
@@ -106,8 +113,12 @@ def query(
 def _show(results: list[Result]) -> None:
     if not results:
         output.say("no results")
-    for study in dict.fromkeys(result.study for result in results):
-        output.say(f"{study.problem} on {output.where(study)}{f', label {study.label}' if study.label else ''}")
+    for study, group in itertools.groupby(results, lambda result: result.study):
+        members = list(group)
+        notes = {"family": study.family, "label": study.label, "stale by": members[0].stale}
+        output.say(
+            ", ".join([f"{study.problem} on {output.where(study)}", *(f"{k} {v}" for k, v in notes.items() if v)])
+        )
         rows = [
             (
                 result.status,
@@ -116,8 +127,7 @@ def _show(results: list[Result]) -> None:
                 output.number(result.rel_error, ".4f"),
                 output.knobs(result.config),
             )
-            for result in results
-            if result.study == study
+            for result in members
         ]
         output.table(["status", ">TFLOP/s" if study.gpu else ">estimated TFLOP/s", "from", ">error", "config"], rows)
 
@@ -129,13 +139,14 @@ def export(
     timing: options.OnlyTiming = None,
     label: options.OnlyLabel = None,
     gpu: options.OnlyGpu = None,
+    family: options.OnlyFamily = None,
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
     """Write the best config of a problem, or of every stored problem, as JSON."""
     from fmhatune.store.export import default_path, document, write
 
-    found = _best(shape, db, timing, label, gpu)
+    found = _best(shape, db, timing, label, gpu, family)
     write(out := out or default_path(found, whole=not shape.given), found)
     estimated = "" if found[0].study.gpu else ": ranked by estimates, not measured"
     summary = f"wrote {out}: the best of {len(found)} problem(s) on {output.where(found[0].study)}{estimated}"

@@ -10,7 +10,7 @@ from fmhatune import machine
 from fmhatune.cli import options, output
 from fmhatune.cli.options import Shape, with_shape
 from fmhatune.errors import UsageError
-from fmhatune.families import family_of
+from fmhatune.families import family_in, family_of
 from fmhatune.paths import require_writable
 from fmhatune.records import Variant
 from fmhatune.space import Space, complete, pin, spell
@@ -30,10 +30,12 @@ def space(
     config: options.Pin = None,
     sample: Annotated[int | None, Option(min=0, metavar="N", help="List N legal configs, at random.")] = None,
     seed: options.Seed = 0,
+    file: Annotated[Path | None, Option("--family", metavar="FILE.py", help="Your own generator.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """List the knobs, the legal configs, and why the others are not. Compiles nothing."""
-    problems, family = shape.problems(), family_of(machine.resolve_arch(shape.arch))
+    problems, arch = shape.problems(), machine.resolve_arch(shape.arch, file)
+    family = family_in(file) if file else family_of(arch)
     narrowing, given = options.knob_flags(settings, config)
     spaces = {
         spec: Space.of(family, spec, narrowing if given is None else pin(complete(family, spec, given)) | narrowing)
@@ -90,6 +92,7 @@ def build(
     db: Annotated[
         Path, Option(metavar="PATH", help="Its best configs for the problems go in too.")
     ] = options.DEFAULT_DB,
+    family: options.FamilyFile = None,
     jobs: options.Jobs = None,
     as_json: options.Json = False,
 ) -> None:
@@ -103,16 +106,19 @@ def build(
 
     from fmhatune.build.bundle import write_bundle
     from fmhatune.build.supply import fetch_all, open_supply, space_for
-    from fmhatune.store.choose import winners
+    from fmhatune.estimate import prior_for
+    from fmhatune.store.choose import nearest_winners
     from fmhatune.store.results import Store
 
     store, artifacts = Store(db), []
-    with closing(open_supply(jobs=jobs)) as supply:
+    with closing(open_supply(jobs=jobs, family=family)) as supply:
         arch, variants = supply.resolve_arch(shape.arch), []
         for spec in dict.fromkeys(problem.spec for problem in problems):
             found = space_for(supply, arch, spec, narrowing, given)
-            known = winners(store.results({"arch": [arch]}), [p for p in problems if p.spec == spec])
-            order = found.spread(seed, favourites=[result.config for result in known])
+            alike = [problem for problem in problems if problem.spec == spec]
+            bests = store.bests({"arch": [arch], "hd": [spec.hd], "family": [supply.family_name]})
+            known = [winner.config for problem in alike for winner in nearest_winners(bests, problem)[:1]]
+            order = found.spread(seed, known, prior_for(supply.family(arch), alike[len(alike) // 2]))
             variants += [
                 Variant(arch, spec, c) for c in itertools.islice(order, None if everything else trials or _BUNDLED)
             ]
@@ -124,7 +130,7 @@ def build(
                 step(f"{output.knobs(artifact.variant.config)} {artifact.error or ''}", len(artifacts), len(variants))
         if not (built := sum(not artifact.error for artifact in artifacts)):
             output.against(f"no variant compiled: {artifacts[0].error}")
-        write_bundle(out, supply, artifacts, fa4 := _fa4(supply, arch, problems))
+        write_bundle(out, supply, artifacts, fa4 := _fa4(supply, arch, problems), problems)
     summary = {"bundle": str(out), "arch": arch, "built": built, "failed": len(artifacts) - built, "fa4": len(fa4)}
     if as_json:
         output.emit({**summary, "bytes": out.stat().st_size, "variants": [each.to_json() for each in artifacts]})
@@ -151,6 +157,7 @@ def check(
     settings: options.Set = None,
     config: options.Pin = None,
     bundle: options.BundleFile = None,
+    family: options.FamilyFile = None,
     emulate: Annotated[bool, Option("--emulate", help="Use the emulator even if there is a GPU.")] = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Also write the problem's launch folder.")] = None,
     db: Annotated[Path | None, Option(hidden=True)] = None,
@@ -161,7 +168,7 @@ def check(
 
     from fmhatune.search.workshop import Workshop
 
-    with Workshop.open(shape.arch, bundle, emulate=emulate) as shop:
+    with Workshop.open(shape.arch, bundle, emulate=emulate, family=family) as shop:
         prepared = shop.prepare(problem, shop.supply.complete(shop.arch, problem.spec, given)).result()
         if dump:
             shop.dump(problem, prepared, dump)

@@ -6,6 +6,7 @@ from fmhatune.build.artifact import Artifact
 from fmhatune.errors import UsageError
 from fmhatune.records import Verdict
 from fmhatune.workers.nursery import Nursery, WorkerLost
+from fmhatune_kernels.anatomy import Anatomy
 from fmhatune_kernels.problem import Problem
 
 _WORKER = "fmhatune.devices.emulator_worker"
@@ -18,10 +19,10 @@ class Emulator:
     def __init__(self) -> None:
         self._nursery = Nursery([_WORKER], {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
 
-    def check(self, artifact: Artifact) -> Verdict:
+    def check(self, artifact: Artifact, kernel: Anatomy | None, strict: bool) -> Verdict:
+        arguments = (artifact.folder, artifact.variant.spec, kernel, strict)
         try:
-            run = self._nursery.run
-            verdict: Verdict = run(f"{_WORKER}:check", artifact.folder, artifact.variant.spec, timeout=_SECONDS)
+            verdict: Verdict = self._nursery.run(f"{_WORKER}:check", *arguments, timeout=_SECONDS)
         except WorkerLost as lost:
             return Verdict(lost.status, None, str(lost))
         return verdict

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fmhatune.devices.lock import exclusive
 from fmhatune.errors import UsageError
 from fmhatune.machine import Card
 from fmhatune.measure.contender import FINAL, Contender, Pace
@@ -12,7 +13,7 @@ from fmhatune_kernels.problem import Problem
 
 # The gate keeps copies of the inputs and a float32 reference, and works on chunks of scores.
 _COPIES, _SCRATCH_BYTES = 6, 2 * 2**30
-_START_SECONDS = 180
+_START_SECONDS, _RACE_SECONDS = 180, 10
 
 
 class Gpu:
@@ -21,8 +22,8 @@ class Gpu:
     station = "fmhatune.devices.gpu_worker:Station"
     patience_seconds = 60.0
 
-    def __init__(self, card: Card) -> None:
-        self.card = card
+    def __init__(self, card: Card, patience_seconds: float | None = None) -> None:
+        self.card, self.patience_seconds = card, patience_seconds or self.patience_seconds
         env = {"CUDA_VISIBLE_DEVICES": card.uuid, "NVIDIA_TF32_OVERRIDE": "0"}
         self._nursery = Nursery([self.station.partition(":")[0]], env)
         self._worker: Worker | None = None
@@ -46,16 +47,17 @@ class Gpu:
             self._problem = problem
         return self._worker
 
-    def _call(self, problem: Problem, method: str, *arguments: Any, launches: int = 4) -> Any:
+    def _call(self, problem: Problem, method: str, *arguments: Any, launches: int = 4, seconds: float = 0) -> Any:
         """The time limit grows with the work, at a rate that the slowest honest kernel beats many times over."""
-        timeout = self.patience_seconds + launches * problem.flops / 10e12
-        return self._ready(problem).call(method, *arguments, timeout=timeout)
+        timeout = self.patience_seconds + seconds + launches * problem.flops / 10e12
+        with exclusive(self.card.uuid):
+            return self._ready(problem).call(method, *arguments, timeout=timeout)
 
     def versions(self, problem: Problem) -> dict[str, str]:
         return dict(self._call(problem, ".versions"))
 
     def refusal(self, problem: Problem, contender: Contender) -> str | None:
-        reason: str | None = self._call(problem, ".refusal", contender)
+        reason: str | None = self._call(problem, ".refusal", contender, seconds=_START_SECONDS)
         return reason
 
     def check(self, problem: Problem, contender: Contender) -> Verdict:
@@ -63,18 +65,30 @@ class Gpu:
             verdict: Verdict = self._call(problem, ".check", contender)
         except WorkerLost as lost:
             return Verdict(lost.status, None, str(lost))
-        if verdict.status != "ok" and self._worker:  # It may have written over the reference.
-            self._worker.close()
+        if verdict.status != "ok":  # It may have written over the reference.
+            self._dismiss()
         return verdict
 
+    def _dismiss(self) -> None:
+        if self._worker:
+            self._worker.close()
+
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
-        return list(self._call(problem, ".race", contenders, pace, launches=len(contenders) * (pace.rounds + 4)))
+        launches = len(contenders) * (pace.rounds + 4)
+        return list(self._call(problem, ".race", contenders, pace, launches=launches, seconds=_RACE_SECONDS))
+
+    def joules(self, problem: Problem, contender: Contender) -> float | None:
+        """For one call, under steady load."""
+        try:
+            energy: float | None = self._call(problem, ".joules", contender, launches=10, seconds=_RACE_SECONDS)
+        except WorkerLost:
+            return None
+        return energy
 
     def matrix_tflops(self, problem: Problem, timing: str) -> float:
         """The rate of a large matrix product: what the card can do with no softmax in the way."""
-        return float(self._call(problem, ".matrix_tflops", FINAL[timing]))
+        return float(self._call(problem, ".matrix_tflops", FINAL[timing], seconds=_RACE_SECONDS))
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        self._dismiss()
         self._nursery.close()

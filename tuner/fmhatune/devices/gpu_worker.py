@@ -1,7 +1,10 @@
 """The GPU's side of a device. It runs in a worker, which is replaced when a kernel faults or hangs."""
 
+import math
 import statistics
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -10,7 +13,7 @@ from fmhatune.check.cases import DTYPES, Case, hard_cases
 from fmhatune.check.gate import Gate
 from fmhatune.errors import UsageError
 from fmhatune.measure.contender import OURS, Contender, Pace
-from fmhatune.measure.race import Track, race, record
+from fmhatune.measure.race import Track, joules, race, record
 from fmhatune.measure.telemetry import Telemetry
 from fmhatune.peers.kernels import Fa4Peer, TorchPeer
 from fmhatune.records import Timing, Verdict
@@ -29,7 +32,7 @@ class Station:
         if not torch.cuda.is_available():
             raise UsageError(f"torch {torch.__version__} cannot use the GPU: `tune doctor` says what is missing")
         torch.set_float32_matmul_precision("highest")
-        self._problem, self._uuid = problem, uuid
+        self._problem, self._uuid, self._busy_until = problem, uuid, -math.inf
         self._graph = lru_cache(_KEPT_GRAPHS)(lambda contender: self._track.record(self._kernel(contender)))
         try:
             self._gate = Gate([Case("the problem", problem), *hard_cases(problem.spec)], torch.device("cuda"))
@@ -70,7 +73,15 @@ class Station:
         graph = record(lambda: torch.mm(a, b.T, out=c), lambda: [torch.mm(a, b.T, out=c) for _ in range(_PRODUCTS)])
         return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(race([graph], pace, lambda: None)[0]) / 1e6
 
+    def joules(self, contender: Contender) -> float | None:
+        energy = joules(self._graph(contender), Telemetry(self._uuid).joules)
+        return energy and energy / len(self._track.calls)
+
     def race(self, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
         telemetry, calls = Telemetry(self._uuid), len(self._track.calls)
-        turns = race([self._graph(contender) for contender in contenders], pace, telemetry.read)
+        graphs = [self._graph(contender) for contender in contenders]
+        if pace.thrifty:
+            pace = replace(pace, heat_seconds=min(pace.heat_seconds, (time.monotonic() - self._busy_until) / 2))
+        turns = race(graphs, pace, telemetry.read)
+        self._busy_until = time.monotonic()
         return [telemetry.beside([round(turn / calls, 3) for turn in samples]) for samples in turns]

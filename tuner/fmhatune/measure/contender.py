@@ -16,13 +16,18 @@ class Contender:
 
 @dataclass(frozen=True)
 class Pace:
-    """A sustained race heats the card, then runs for `seconds`. Any race has at least `rounds` rounds."""
+    """A sustained race heats the card, then runs for `seconds`. A race has at least `rounds` rounds.
+
+    A `thrifty` one heats only to make up for a pause, and ends as soon as its first contender has clearly lost.
+    """
 
     rested: bool
     rounds: int
     heat_seconds: float = 0.0
     seconds: float = 0.0
+    thrifty: bool = False
 
 
-TRIAL = {"sustained": Pace(False, 7, heat_seconds=0.15, seconds=0.35), "rested": Pace(True, 7)}
-FINAL = {"sustained": Pace(False, 15, heat_seconds=1.0, seconds=2.0), "rested": Pace(True, 11)}
+TRIAL = {"sustained": Pace(False, 7, 0.5, 0.11, thrifty=True), "rested": Pace(True, 7, thrifty=True)}
+DUEL = {"sustained": Pace(False, 25, 0.3, 0.5), "rested": Pace(True, 25)}
+FINAL = {"sustained": Pace(False, 15, 1.0, 2.0), "rested": Pace(True, 11)}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fmhatune.measure.contender import Pace
+from fmhatune.measure.ratio import clearly_lost
 from fmhatune.runtime.call import Call, Kernel
 from fmhatune_kernels.problem import Problem
 
@@ -15,6 +16,7 @@ _TURN_SECONDS = 4e-3
 _REST_SECONDS = 0.03
 _MAX_CALLS = 1024
 _L2_MULTIPLE = 3
+_ENERGY_SECONDS, _ENERGY_LIMIT_SECONDS, _QUEUED_TURNS = 0.19, 2.0, 6
 
 
 def rotation(problem: Problem, l2_bytes: int) -> tuple[int, int]:
@@ -77,22 +79,47 @@ def _take_turns(graphs: Sequence[torch.cuda.CUDAGraph], chance: random.Random, r
 
 def race(graphs: Sequence[torch.cuda.CUDAGraph], pace: Pace, watch: Callable[[], None]) -> list[list[float]]:
     """Each graph's microseconds in each round. `watch` is called now and then while the rounds that count run."""
-    chance, rounds = random.Random(), list[list[Turn]]()
-
-    def go_on(seconds: float, at_least: int, between: Callable[[], None]) -> None:
-        until, enough = time.monotonic() + seconds, len(rounds) + at_least
-        while time.monotonic() < until or len(rounds) < enough:
-            rounds.append(_take_turns(graphs, chance, pace.rested))
-            between()
-            if len(rounds) > 2:  # The host stays two rounds ahead, so the card never waits for it.
-                rounds[-3][-1][2].synchronize()
-
-    go_on(pace.heat_seconds, 0, lambda: None)
-    heating = len(rounds)
-    go_on(pace.seconds, pace.rounds, watch)
-    torch.cuda.synchronize()
+    chance = random.Random()
     samples: list[list[float]] = [[] for _ in graphs]
-    for turns in rounds[heating:]:
+
+    def collect(turns: list[Turn], counts: bool) -> None:
         for index, start, end in turns:
-            samples[index].append(start.elapsed_time(end) * 1000)
+            end.synchronize()
+            if counts:
+                samples[index].append(start.elapsed_time(end) * 1000)
+
+    # The host stays a round ahead, so the card never waits for it.
+    running: tuple[list[Turn], bool] = [], False
+    hot, started = time.monotonic() + pace.heat_seconds, 0
+    while started < pace.rounds or time.monotonic() < hot + pace.seconds:
+        counts = time.monotonic() >= hot
+        before, running = running, (_take_turns(graphs, chance, pace.rested), counts)
+        started += counts
+        if counts:
+            watch()
+        collect(*before)
+        if pace.thrifty and clearly_lost(samples[0], samples[1]):
+            break
+    collect(*running)
     return samples
+
+
+def joules(graph: torch.cuda.CUDAGraph, read_joules: Callable[[], float]) -> float | None:
+    """The card's energy for one replay, with the graph running alone.
+
+    The card's counter moves in jumps up to 100 ms apart, so the power is taken from one jump to a later one.
+    """
+    chance, deadline, last = random.Random(), time.monotonic() + _ENERGY_LIMIT_SECONDS, read_joules()
+    turns: list[Turn] = []
+    jumps: list[tuple[float, float]] = []
+    while len(jumps) < 3 or jumps[-1][0] - jumps[1][0] < _ENERGY_SECONDS:  # The first jump is the last kernel's.
+        while len(turns) < _QUEUED_TURNS or turns[-_QUEUED_TURNS][2].query():  # type: ignore[no-untyped-call]
+            turns += _take_turns([graph], chance, rested=False)
+        if (now := read_joules()) != last:
+            jumps.append((time.monotonic(), last := now))
+        if time.monotonic() > deadline:
+            return None
+    torch.cuda.synchronize()
+    watts = (jumps[-1][1] - jumps[1][1]) / (jumps[-1][0] - jumps[1][0])
+    later = turns[len(turns) // 3 :]
+    return float(watts * later[0][1].elapsed_time(later[-1][2]) / 1000 / len(later))

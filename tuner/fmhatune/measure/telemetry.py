@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import cached_property
 
 import pynvml
 
@@ -29,6 +30,21 @@ class Telemetry:
         self._reasons = 0
         self._due = 0.0
 
+    def joules(self) -> float:
+        """Since the driver was loaded. It stays 0 on a card that does not tell."""
+        try:
+            return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) / 1000)
+        except pynvml.NVMLError:
+            return 0.0
+
+    @cached_property
+    def _others(self) -> int:
+        """Counted, because NVML's process ids are the host's and mean nothing in a container."""
+        try:
+            return max(len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) - 1, 0)
+        except pynvml.NVMLError:
+            return 0
+
     def read(self) -> None:
         if time.monotonic() < self._due:
             return
@@ -40,4 +56,4 @@ class Telemetry:
 
     def beside(self, samples_us: list[float]) -> Timing:
         reasons = [name for bit, name in _REASONS.items() if self._reasons & bit]
-        return Timing(samples_us, self._clocks, self._power, reasons)
+        return Timing(samples_us, self._clocks, self._power, reasons, self._others)

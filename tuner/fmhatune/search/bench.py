@@ -34,7 +34,7 @@ class Cell:
 
 
 def bench(shop: Workshop, problem: Problem, config: Config) -> Cell:
-    result = shop.check(shop.study(problem), shop.prepare(problem, config).result())
+    result, _ = shop.try_config(problem, config)
     if result.status != "ok":
         return Cell(result, [])
     final = run_final(shop, [result])

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 from fmhatune.errors import UsageError
 from fmhatune.measure.contender import FINAL, Contender, Pace
-from fmhatune.measure.ratio import time_ratio
-from fmhatune.records import PeerResult, Result, Timing
+from fmhatune.measure.ratio import change, median_interval, time_ratio
+from fmhatune.records import PeerResult, Result, Standing, Timing
 from fmhatune.search.workshop import Workshop
 from fmhatune.workers.nursery import WorkerLost
+from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 PEERS = ("fa4", "cudnn", "flash")
 _ALONE = Pace(rested=False, rounds=3)
+_TIE = 0.005
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def _peer(shop: Workshop, problem: Problem, name: str) -> tuple[PeerResult, Cont
 
 def _failed(who: Result | PeerResult, lost: WorkerLost) -> Result | PeerResult:
     if isinstance(who, Result):
-        who = replace(who, score_us=None, finalist=False)
+        who = replace(who, score_us=None, standing=None)
     return replace(who, status=lost.status, time_us=None, detail=f"while being timed: {lost}")
 
 
@@ -66,21 +68,35 @@ def _race(shop: Workshop, problem: Problem, field: dict[Contender, Result | Peer
     raise AssertionError("the last try returns or raises")
 
 
-def run_final(shop: Workshop, entrants: Sequence[Result], peer_names: Sequence[str] = PEERS) -> Final:
-    """The entrants have passed the gate on one problem."""
+def disturbance(timing: Timing) -> str | None:
+    others = timing.other_processes
+    return f"{others} other process(es) had the GPU open while it was timed" if others else None
+
+
+def _standing(own: Timing, winner: Timing, default: Timing | None, joules: float | None) -> Standing:
+    _, low, high = median_interval(own.samples_us)
+    gain, gain_low, gain_high = time_ratio(default, own) if default else (None, None, None)
+    return Standing(low, high, change(time_ratio(own, winner), _TIE) != "slower", gain, gain_low, gain_high, joules)
+
+
+def run_final(shop: Workshop, entrants: Sequence[Result], default: Config | None = None, energy: bool = False) -> Final:
+    """The entrants have passed the gate on one problem. Gains are over the one whose config is `default`."""
+    assert shop.gpu
     problem = entrants[0].study.problem
     builds = [shop.prepare(problem, entrant.config) for entrant in entrants]
     field: dict[Contender, Result | PeerResult] = {
         build.result().contender: entrant for build, entrant in zip(builds, entrants, strict=True)
     }
-    field |= {contender: peer for peer, contender in filter(None, (_peer(shop, problem, name) for name in peer_names))}
+    field |= {contender: peer for peer, contender in filter(None, (_peer(shop, problem, name) for name in PEERS))}
     timings = _race(shop, problem, field)
     ours = {contender: timing for contender, timing in timings.items() if isinstance(field[contender], Result)}
     winner = min(ours.values(), key=lambda timing: timing.time_us, default=None)
+    usual = next((ours.get(c) for c, who in field.items() if isinstance(who, Result) and who.config == default), None)
     for contender, timing in timings.items():
         who = replace(field[contender], time_us=timing.time_us)
         if isinstance(who, Result):
-            who = replace(who, finalist=True)
+            joules = shop.gpu.joules(problem, contender) if energy else None
+            who = replace(who, standing=_standing(timing, winner or timing, usual, joules), detail=disturbance(timing))
         elif winner:
             ratio = time_ratio(timing, winner)
             who = replace(who, speedup=ratio.median, interval=(ratio.low, ratio.high))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,17 +11,16 @@ from typing import Any
 from fmhatune.measure.contender import TRIAL, Contender
 from fmhatune.measure.ratio import time_ratio
 from fmhatune.records import PeerResult, Result, Study, config_key
-from fmhatune.search.final import run_final
+from fmhatune.search.final import disturbance, run_final
 from fmhatune.search.proposer import Proposer
 from fmhatune.search.workshop import Prepared, Workshop
 from fmhatune.space import Space
-from fmhatune.store.choose import winners
 from fmhatune.store.results import Race, Run, Store
 from fmhatune.workers.nursery import WorkerLost
 
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
-_MOST_OPENERS = 24
+_FEWEST_TO_SETTLE = 12
 
 # Hears of each result, with how many there are and how many there will be.
 Watch = Callable[[Result, int, int], None]
@@ -33,6 +32,7 @@ class Budget:
 
     trials: int | None = None
     seconds: float | None = None
+    until_settled: bool = False  # Stop sooner if more trials are unlikely to help.
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,16 @@ class Outcome:
     def best(self) -> Result | None:
         return min((trial for trial in self.trials if trial.status == "ok"), key=lambda r: r.rank, default=None)
 
+    @property
+    def tied(self) -> list[Result]:
+        """The finalists that the race could not tell from the best."""
+        return [trial for trial in self.trials if trial.standing and trial.standing.tied and trial is not self.best]
+
     def to_json(self) -> dict[str, Any]:
         return {
             "problem": self.study.problem.to_json(),
             "best": self.best and self.best.to_json(),
+            "tied": [dict(trial.config) for trial in self.tied],
             "trials": [trial.to_json() for trial in self.trials],
             "peers": [peer.to_json() for peer in self.peers],
         }
@@ -61,31 +67,33 @@ class Search:
     def __init__(self, shop: Workshop, store: Store, study: Study, space: Space, seed: int = 0) -> None:
         self._shop, self._store, self.study, self._space, self._seed = shop, store, study, space, seed
         self._run = Run.start(study, seed, shop.gpu.versions(study.problem) if shop.gpu else None)
-        self._stored = store.history(study)
+        self._stored = [replace(result, stale=None) for result in store.history(study)]
         # After a merge a variant may be there twice. It counts once, as its better result.
         self._results = {config_key(result.config): result for result in self._stored if result.config in space}
         for result in sorted(self._stored, key=lambda result: result.rank, reverse=True):
             if result.config in space:
                 self._results[config_key(result.config)] = result
 
-    def run(self, budget: Budget, watch: Watch = lambda *_: None) -> Outcome:
+    def run(self, budget: Budget, watch: Watch = lambda *_: None, final: bool = True) -> Outcome:
         before = len(self._results)
         self._try_variants(budget, watch)
-        peers = self._hold_final() if self._shop.gpu else []
+        peers = self._hold_final() if self._shop.gpu and final else []
         return Outcome(self.study, list(self._results.values()), len(self._results) - before, peers)
 
     def _try_variants(self, budget: Budget, watch: Watch) -> None:
         usual = len(self._space) if budget.seconds else GPU_TRIALS if self._shop.gpu else EMULATED_TRIALS
         goal = min(budget.trials or usual, len(self._space))
         deadline = time.monotonic() + (budget.seconds or math.inf)
-        openers = min(max(goal // 2, 2), _MOST_OPENERS)
-        elsewhere = winners(self._store.results({"arch": [self.study.arch]}), [self.study.problem])
-        opening = self._space.spread(self._seed, favourites=[result.config for result in elsewhere])
-        proposer = Proposer(self._space, list(self._results.values()), opening, openers, self._seed)
+        if len(self._results) >= goal:
+            return
+        history, shop = list(self._results.values()), self._shop
+        proposer = Proposer(self._store, self.study, self._space, shop.family, history, self._seed)
         ahead: deque[Future[Prepared]] = deque()
         while len(self._results) < goal and (time.monotonic() < deadline or not self._results):
-            while len(ahead) <= self._shop.supply.jobs and proposer.taken < goal and (config := proposer.propose()):
-                ahead.append(self._shop.prepare(self.study.problem, config))
+            while len(ahead) < shop.lookahead and proposer.taken < goal:
+                ahead.append(shop.prepare(self.study.problem, proposer.propose()))
+            if budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE:
+                break
             # In the order proposed, so that a seed decides the search and the builds' speeds do not.
             result, race = self._judge(ahead.popleft().result())
             self._store.add(self._run, result, race)
@@ -95,13 +103,11 @@ class Search:
         for build in ahead:
             build.cancel()
 
-    def _ranked(self) -> list[Result]:
+    def _ranked(self) -> Iterator[Result]:
         """Those that were timed and can be run again, by their drift-free score. Narrowing hides none of them."""
         known = {result.id: result for result in (*self._stored, *self._results.values())}.values()
-        timed = (
-            r for r in known if r.score_us and self._shop.supply.offers(self._shop.variant(r.study.problem, r.config))
-        )
-        return sorted(timed, key=lambda result: result.score_us or math.inf)
+        timed = sorted((result for result in known if result.score_us), key=lambda result: result.score_us or 0)
+        return (r for r in timed if self._shop.supply.offers(self._shop.variant(self.study.problem, r.config)))
 
     def _contender(self, result: Result) -> Contender:
         return Prepared(self._shop.supply.fetch(self._shop.variant(self.study.problem, result.config))).contender
@@ -110,19 +116,19 @@ class Search:
         result = self._shop.check(self.study, prepared)
         if result.status != "ok" or not self._shop.gpu:
             return result, ()
-        leader = next(iter(self._ranked()), None)
+        leader = next(self._ranked(), None)
         rival = self._contender(leader) if leader else prepared.contender  # The first races a copy of itself.
         try:
             own, other = self._shop.gpu.race(self.study.problem, [prepared.contender, rival], TRIAL[self._shop.timing])
         except WorkerLost as lost:
             return replace(result, status=lost.status, detail=f"while being timed: {lost}"), ()
         score = leader.score_us * time_ratio(own, other).median if leader and leader.score_us else own.time_us
-        result = replace(result, time_us=own.time_us, score_us=score)
+        result = replace(result, time_us=own.time_us, score_us=score, detail=disturbance(own))
         return result, [(result, own), (leader or result, other)]
 
     def _entrants(self) -> list[Result]:
         """The best by score, and the two that a newcomer must beat: the default and the last final's winner."""
-        ranked = self._ranked()
+        ranked = list(self._ranked())
         mine = [result for result in ranked if self._results.get(config_key(result.config)) is result]
         default = [result for result in mine if result.config == self._space.default]
         holder = sorted((result for result in ranked if result.finalist), key=lambda result: result.rank)[:1]
@@ -132,13 +138,13 @@ class Search:
     def _hold_final(self) -> list[PeerResult]:
         if not (entrants := self._entrants()):
             return []
-        final = run_final(self._shop, entrants)
+        final = run_final(self._shop, entrants, self._space.default, energy=True)
         # Earlier finalists were timed on another day. Their winner keeps its place only if it could not be run.
         earlier = sorted((result for result in self._stored if result.finalist), key=lambda result: result.rank)
         raced = {config_key(result.config) for result in final.ours}
         if earlier and config_key(earlier[0].config) not in raced:
             del earlier[0]
-        revised = {result.id: replace(result, finalist=False) for result in earlier}
+        revised = {result.id: replace(result, standing=None) for result in earlier}
         revised |= {result.id: result for result in final.ours}
         self._store.add_final(self._run, list(revised.values()), final.peers, final.timings)
         self._results = {key: revised.get(result.id, result) for key, result in self._results.items()}

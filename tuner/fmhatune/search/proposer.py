@@ -1,79 +1,79 @@
 """Chooses the next variant to try. The Optuna study lives in memory, and is rebuilt from the store on each run."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from fmhatune.records import Result
-from fmhatune.space import Point, Space, is_ordered
-from fmhatune_kernels.family import Config
+from fmhatune.estimate import prior_for
+from fmhatune.records import Result, Study, config_key
+from fmhatune.search.sampler import Hint, PriorSampler
+from fmhatune.space import Space
+from fmhatune.store.choose import nearest_winners
+from fmhatune.store.results import Store
+from fmhatune_kernels.family import Config, Family
 
-_SEEDS = 2**32
+_MOST_HINTS = 64
+
+
+def _cost(result: Result) -> float | None:
+    """The logarithm of its microseconds: measured if they were, or else estimated."""
+    if result.status != "ok":
+        return None
+    estimated = result.estimated_tflops and result.study.problem.flops / result.estimated_tflops / 1e6
+    return math.log(result.score_us or estimated or 1)
+
+
+def _hints(store: Store, study: Study, space: Space, family: Family | None) -> tuple[list[Config], list[Hint]]:
+    """The winner and the trials of the most similar study. Stale ones will do, since they only guide."""
+    bests = store.bests({"arch": [study.arch], "hd": [study.problem.hd], "family": [study.family]})
+    nearest = next((best for best in nearest_winners(bests, study.problem) if best.study != study), None)
+    if nearest is None:
+        return [], []
+    prior = prior_for(family, replace(nearest.study.problem, causal=study.problem.causal))
+    usable = (trial for trial in store.history(nearest.study) if trial.score_us and trial.config in space)
+    trials = sorted(usable, key=lambda trial: trial.rank)[:_MOST_HINTS]
+    return [nearest.config], [(trial.config, math.log(trial.score_us or 1) - prior(trial.config)) for trial in trials]
 
 
 class Proposer:
-    """Never names an illegal config, nor one twice.
+    """The default goes first, and then what won on the nearest stored shape."""
 
-    The first `openers` come from `opening`. Then Optuna's suggestions alternate with the leader's neighbours: TPE
-    finds where knobs help only together, but is slow to try the single steps that are left around a good config.
-    """
-
-    def __init__(self, space: Space, history: Sequence[Result], opening: Iterator[Config], openers: int, seed: int):
+    def __init__(
+        self, store: Store, study: Study, space: Space, family: Family | None, history: Sequence[Result], seed: int
+    ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._space, self._opening, self._openers = space, opening, openers
-        self._taken: set[Point] = set()
-        self._lowest_cost, self._leader = math.inf, space.default
-        # Optuna sees each value's place in its knob, as a number where the values have an order.
-        self._distributions: dict[str, BaseDistribution] = {
-            name: IntDistribution(0, len(values) - 1)
-            if is_ordered(values)
-            else CategoricalDistribution(range(len(values)))
-            for name, values in space.knobs.items()
-        }
-        # The same seed after a resume would repeat the first suggestions.
-        sampler = optuna.samplers.TPESampler(seed=(seed + len(history)) % _SEEDS, n_startup_trials=min(openers, 5))
-        self._study = optuna.create_study(direction="minimize", sampler=sampler)
+        winners, hints = _hints(store, study, space, family)
+        prior, known = prior_for(family, study.problem), [result.config for result in history]
+        self._sampler = PriorSampler(space, prior, [space.default, *winners], hints, known, seed)
+        self._study = optuna.create_study(direction="minimize", sampler=self._sampler)
+        self._pending: dict[str, optuna.Trial] = {}
+        self.taken = len(history)
         for result in history:
-            self.learn(result)
+            value, state = _outcome(result)
+            params, distributions = dict(result.config), self._sampler.distributions
+            self._study.add_trial(
+                optuna.create_trial(params=params, distributions=distributions, value=value, state=state)
+            )
 
     @property
-    def taken(self) -> int:
-        return len(self._taken)
+    def settled(self) -> bool:
+        """Whether, when the last was chosen, no untried variant had a fair chance to beat the best by 1%."""
+        return self._sampler.settled
 
-    def propose(self) -> Config | None:
-        """None once the space has run out."""
-        if self.taken >= len(self._space):
-            return None
-        if self.taken < self._openers or self._space.point(self._space.default) not in self._taken:
-            config = next(c for c in self._opening if self._space.point(c) not in self._taken)
-        else:
-            config = (self._step() if self.taken % 2 else None) or self._suggest()
-        self._taken.add(self._space.point(config))
-        return config
-
-    def _step(self) -> Config | None:
-        return next((c for c in self._space.neighbours(self._leader) if self._space.point(c) not in self._taken), None)
-
-    def _suggest(self) -> Config:
-        """A suggestion may be illegal or a repeat. The nearest config that is neither runs, and Optuna learns of it."""
-        trial = self._study.ask(self._distributions)
-        self._study.tell(trial, state=TrialState.FAIL)
-        wished = {name: self._space.knobs[name][place] for name, place in trial.params.items()}
-        config = self._space.nearest(wished, without=self._taken)
-        assert config is not None
-        return config
+    def propose(self) -> Config:
+        """There must be an untried config left."""
+        trial = self._study.ask(self._sampler.distributions)
+        self._pending[config_key(trial.params)] = trial
+        self.taken += 1
+        return trial.params
 
     def learn(self, result: Result) -> None:
-        self._taken.add(self._space.point(result.config))
-        places = {name: values.index(result.config[name]) for name, values in self._space.knobs.items()}
-        cost = result.score_us or (result.estimated_tflops and 1 / result.estimated_tflops)
-        if cost and cost < self._lowest_cost:
-            self._lowest_cost, self._leader = cost, result.config
-        # Told FAIL, TPE learns nothing from a trial. PRUNED steers it away.
-        value, state = (math.log(cost), TrialState.COMPLETE) if cost else (None, TrialState.PRUNED)
-        self._study.add_trial(
-            optuna.trial.create_trial(params=places, distributions=self._distributions, value=value, state=state)
-        )
+        self._study.tell(self._pending.pop(config_key(result.config)), *_outcome(result))
+
+
+def _outcome(result: Result) -> tuple[float | None, TrialState]:
+    cost = _cost(result)
+    return cost, TrialState.PRUNED if cost is None else TrialState.COMPLETE

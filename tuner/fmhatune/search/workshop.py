@@ -12,6 +12,7 @@ from fmhatune.build.supply import Supply, open_supply
 from fmhatune.devices.emulator import Emulator
 from fmhatune.devices.gpu import Gpu
 from fmhatune.errors import UsageError
+from fmhatune.estimate import estimated_tflops
 from fmhatune.measure.contender import OURS, Contender
 from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict
 from fmhatune_kernels.family import Config
@@ -33,6 +34,7 @@ class Prepared:
 class Workshop:
     def __init__(self, supply: Supply, arch: str, gpu: Gpu | None, timing: str = "sustained") -> None:
         self.supply, self.arch, self.gpu, self.timing = supply, arch, gpu, timing
+        self.family = supply.family(arch)
         self.emulator = None if gpu else Emulator()
         self._threads = ThreadPoolExecutor(supply.jobs)
 
@@ -44,14 +46,21 @@ class Workshop:
         timing: str = "sustained",
         jobs: int | None = None,
         emulate: bool = False,
+        family: Path | str | None = None,
+        patience_seconds: float | None = None,
+    ) -> Self:
+        return cls.on(open_supply(bundle, jobs, family), arch, timing, emulate, patience_seconds)
+
+    @classmethod
+    def on(
+        cls, supply: Supply, arch: str, timing: str, emulate: bool = False, patience_seconds: float | None = None
     ) -> Self:
         """On a GPU of the architecture if there is one, or else in the emulator."""
         if timing not in TIMINGS:
             raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
-        supply = open_supply(bundle, jobs)
         arch = supply.resolve_arch(arch)
         card = None if emulate else machine.card_for(arch)
-        return cls(supply, arch, Gpu(card) if card else None, timing)
+        return cls(supply, arch, Gpu(card, patience_seconds) if card else None, timing)
 
     def __enter__(self) -> Self:
         return self
@@ -63,10 +72,15 @@ class Workshop:
                 part.close()
         self._threads.shutdown()
 
+    @property
+    def lookahead(self) -> int:
+        """How many variants to have under way. A choice made ahead knows less, so none is where it saves no time."""
+        return self.supply.jobs + 1 if self.supply.compiles or self.emulator else 1
+
     def study(self, problem: Problem, label: str | None = None) -> Study:
         name, driver, timing = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None,) * 3
-        source_hash = self.supply.source_hash(self.arch)
-        return Study(problem, self.arch, name, driver, timing, label, source_hash, self.supply.dsl_version)
+        source = (self.supply.source_hash(self.arch), self.supply.dsl_version, self.supply.family_name)
+        return Study(problem, self.arch, name, driver, timing, label, *source)
 
     def variant(self, problem: Problem, config: Config) -> Variant:
         return Variant(self.arch, problem.spec, config)
@@ -78,7 +92,12 @@ class Workshop:
         artifact = self.supply.fetch(variant)
         if artifact.error:
             return Prepared(artifact, Verdict("build_failed", None, artifact.error))
-        return Prepared(artifact, self.emulator.check(artifact) if self.emulator else None)
+        if not self.emulator:
+            return Prepared(artifact)
+        family = self.family
+        kernel = family.anatomy(family.plan(variant.spec, variant.config)) if family and family.anatomy else None
+        # Ours keep to the letter of the PTX manual. Other people's may take the liberties that FA4 takes.
+        return Prepared(artifact, self.emulator.check(artifact, kernel, strict=self.supply.family_name is None))
 
     def dump(self, problem: Problem, prepared: Prepared, into: Path) -> None:
         """Writes the problem's launch folder, unless the variant did not build."""
@@ -94,4 +113,12 @@ class Workshop:
             verdict = self.gpu.check(study.problem, prepared.contender)
         evidence: Evidence = "compiled" if artifact.error else "measured" if self.gpu else "emulated"
         result = Result(study, artifact.variant.config, verdict.status, evidence, artifact.resources)
+        if self.family and verdict.status == "ok":
+            spills = artifact.resources.spill_bytes or 0
+            estimate = estimated_tflops(self.family, study.problem, result.config, spills, verdict.work)
+            result = replace(result, estimated_tflops=estimate)
         return replace(result, rel_error=verdict.rel_error, detail=verdict.detail)
+
+    def try_config(self, problem: Problem, config: Config) -> tuple[Result, Contender]:
+        prepared = self.prepare(problem, config).result()
+        return self.check(self.study(problem), prepared), prepared.contender

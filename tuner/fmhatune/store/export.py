@@ -30,6 +30,7 @@ def default_path(best: Sequence[Result], whole: bool) -> Path:
     """An export of some problems never takes the name of the card's whole one."""
     study = best[0].study
     name = study.gpu.removeprefix("NVIDIA ") if study.gpu else f"{study.arch} estimated"
+    name += f" {study.family or ''}"
     if not whole:
         name += f" {study.problem}".replace("=", "").replace("_", "") + (
             f" and {len(best) - 1} more" if best[1:] else ""

@@ -7,19 +7,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Select, case, func, insert, select, update
 from sqlalchemy.dialects import sqlite
 
 import fmhatune
 from fmhatune.errors import UsageError
-from fmhatune.records import PeerResult, Resources, Result, Study, Timing, config_key, new_id
+from fmhatune.records import PeerResult, Resources, Result, Standing, Study, Timing, config_key, new_id
 from fmhatune.store import schema
 from fmhatune.store.database import Database
+from fmhatune.store.staleness import staleness
 from fmhatune_kernels.problem import Problem
 
 Filters = Mapping[str, Collection[Any]]
 Race = Sequence[tuple[Result | PeerResult, Timing]]
-_OUTCOME = ("status", "evidence", "time_us", "score_us", "finalist", "estimated_tflops", "rel_error", "detail")
+_OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail")
 
 
 def _now() -> str:
@@ -31,12 +32,19 @@ def _columns(study: Study) -> dict[str, Any]:
     return {**columns.pop("problem"), **columns}
 
 
+def about(problems: Collection[Problem]) -> Filters:
+    """Filters that let these problems through, and few others. No problems means all."""
+    return {field.name: {getattr(p, field.name) for p in problems} for field in fields(Problem)} if problems else {}
+
+
 def _from_row(kind: Any, row: Any, **given: Any) -> Any:
     return kind(**{field.name: row[field.name] for field in fields(kind) if field.name not in given}, **given)
 
 
 def _outcome(result: Result) -> dict[str, Any]:
-    return {"tflops": result.tflops, "updated_at": _now(), **{name: getattr(result, name) for name in _OUTCOME}}
+    standing = {field.name: getattr(result.standing, field.name, None) for field in fields(Standing)}
+    outcome = {name: getattr(result, name) for name in _OUTCOME}
+    return {"tflops": result.tflops, "updated_at": _now(), **outcome, **standing}
 
 
 @dataclass(frozen=True)
@@ -80,28 +88,78 @@ class Store:
 
     def results(self, filters: Filters | None = None) -> list[Result]:
         """Oldest first. `filters` gives the values allowed for columns of `runs`."""
-        return self._select([schema.runs.c[name].in_(values) for name, values in (filters or {}).items()])
+        return self._read(_joined(filters or {}).order_by(schema.results.c.created_at))
 
     def history(self, study: Study) -> list[Result]:
-        return self._select([schema.runs.c[name].is_(value) for name, value in _columns(study).items()])
+        return self.results({name: [value] for name, value in _columns(study).items()})
 
-    def _select(self, conditions: Sequence[ColumnElement[bool]]) -> list[Result]:
+    def bests(self, filters: Filters) -> list[Result]:
+        """Each study's best result that passed. The study that was run last comes last."""
+        row, run = schema.results.c, schema.runs.c
+        # `Result.rank` as one number. SQLite takes a group's other columns from the row that has its minimum.
+        rank = case(
+            (row.low_us.is_not(None), row.time_us),
+            (row.time_us.is_not(None), 1e10 + func.coalesce(row.score_us, row.time_us)),
+            else_=1e11 - func.coalesce(row.estimated_tflops, 0),
+        )
+        study = [run[field.name] for field in (*fields(Problem), *fields(Study)[1:])]
+        of_runs = _joined(filters).with_only_columns(row.id, row.run_id, func.min(rank).label("rank"))
+        best = of_runs.where(row.status == "ok").group_by(row.run_id).subquery()
+        place = func.row_number().over(partition_by=study, order_by=best.c.rank).label("place")
+        last = func.max(run.started_at).over(partition_by=study).label("last")
+        ranked = select(best.c.id, place, last).join(schema.runs, run.id == best.c.run_id).subquery()
+        return self._read(
+            _joined({}).join(ranked, ranked.c.id == row.id).where(ranked.c.place == 1).order_by(ranked.c.last)
+        )
+
+    def last_race(self, result: Result) -> tuple[Timing, dict[str, Timing]]:
+        """A timed result's samples, and those of each peer in the same race, under its name and version."""
+        row, run = schema.timings.c, schema.runs.c
+        with self.database.transaction() as connection:
+            mine = select(schema.timings).join(schema.runs).where(row.result_id == result.id)
+            order = (row.stage != "final", run.started_at.desc())
+            if (own := connection.execute(mine.order_by(*order)).mappings().first()) is None:
+                return Timing([result.time_us or 0.0]), {}
+            beside = select(schema.timings, schema.peers.c.name, run.torch_version, run.cudnn_version)
+            beside = beside.join(schema.peers).join(schema.runs, run.id == row.run_id).where(row.race == own["race"])
+            peers = connection.execute(beside).mappings().all()
+        named = {f"{p['name']} {p['cudnn_version']} in torch {p['torch_version']}": _from_row(Timing, p) for p in peers}
+        return _from_row(Timing, own), named
+
+    def _read(self, query: Select[Any]) -> list[Result]:
         if not self.database.exists:
             return []
-        about_the_run = (column for column in schema.runs.c if column.name != "id")
-        query = select(schema.results, *about_the_run).join(schema.runs).where(*conditions)
         with self.database.transaction() as connection:
-            rows = connection.execute(query.order_by(schema.results.c.created_at)).mappings().all()
+            rows = connection.execute(query).mappings().all()
         try:
-            return [_result(row) for row in rows]
+            studies = {run: _study(row) for run, row in {row["run_id"]: row for row in rows}.items()}
+            stale = {study: staleness(study) for study in set(studies.values())}
+            return [_result(row, study, stale[study]) for row in rows for study in [studies[row["run_id"]]]]
         except (ValueError, TypeError) as error:
             raise UsageError(f"the database {self.database.path} holds a damaged result: {error}") from error
 
 
-def _result(row: Any) -> Result:
-    study = _from_row(Study, row, problem=_from_row(Problem, row))
-    config, resources = dict(json.loads(row["config"])), _from_row(Resources, row)
-    result: Result = _from_row(Result, row, study=study, config=config, resources=resources)
+def _joined(filters: Filters) -> Select[Any]:
+    def allowed(column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
+        return column.in_(values) | column.is_(None) if None in values else column.in_(values)
+
+    query = select(schema.results, *(column for column in schema.runs.c if column.name != "id"))
+    query = query.select_from(schema.results.join(schema.runs))
+    return query.where(*(allowed(schema.runs.c[name], values) for name, values in filters.items()))
+
+
+def _study(row: Any) -> Study:
+    study: Study = _from_row(Study, row, problem=_from_row(Problem, row))
+    return study
+
+
+def _result(row: Any, study: Study, stale: str | None) -> Result:
+    parts = {
+        "config": dict(json.loads(row["config"])),
+        "resources": _from_row(Resources, row),
+        "standing": None if row["low_us"] is None else _from_row(Standing, row),
+    }
+    result: Result = _from_row(Result, row, study=study, stale=stale, **parts)
     return result
 
 

@@ -14,7 +14,7 @@ runs = Table(
     Column("causal", Boolean, nullable=False),
     Column("lse", Boolean, nullable=False),
     *(Column(name, Text, nullable=False) for name in ("arch", "source_hash", "dsl_version", "fmhatune_version")),
-    *(Column(name, Text) for name in ("gpu", "driver", "timing", "label", "torch_version", "cudnn_version")),
+    *(Column(name, Text) for name in ("gpu", "driver", "timing", "label", "family", "torch_version", "cudnn_version")),
     Column("seed", Integer, nullable=False),
 )
 
@@ -25,14 +25,15 @@ results = Table(
     Column("run_id", Text, ForeignKey("runs.id"), nullable=False, index=True),
     *(Column(name, Text, nullable=False) for name in ("created_at", "updated_at", "config", "status", "evidence")),
     *(Column(name, Float) for name in ("tflops", "time_us", "score_us", "estimated_tflops", "rel_error")),
-    Column("finalist", Boolean, nullable=False),
+    *(Column(name, Float) for name in ("low_us", "high_us", "gain", "gain_low", "gain_high", "joules")),
+    Column("tied", Boolean),
     *(Column(name, Integer, nullable=False) for name in ("smem_bytes", "tmem_columns")),
     *(Column(name, Integer) for name in ("registers", "spill_bytes")),
     Column("detail", Text),
     CheckConstraint("status IN ('ok', 'wrong', 'crashed', 'timeout', 'build_failed')", name="known_status"),
     CheckConstraint("evidence IN ('measured', 'emulated', 'compiled')", name="known_evidence"),
     CheckConstraint(
-        "(status = 'ok' AND evidence = 'measured') OR coalesce(tflops, time_us, score_us) IS NULL",
+        "(status = 'ok' AND evidence = 'measured') OR coalesce(tflops, time_us, score_us, low_us, high_us) IS NULL",
         name="only_checked_on_a_gpu_has_throughput",
     ),
 )
@@ -53,10 +54,11 @@ timings = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("run_id", Text, ForeignKey("runs.id"), nullable=False),
-    Column("race", Text, nullable=False),
+    Column("race", Text, nullable=False, index=True),
     Column("stage", Text, nullable=False),
     Column("result_id", Text, ForeignKey("results.id"), index=True),
     Column("peer_id", Text, ForeignKey("peers.id")),
     *(Column(name, JSON, nullable=False) for name in ("samples_us", "sm_clock_mhz", "power_w", "throttle_reasons")),
+    Column("other_processes", Integer, nullable=False),
     CheckConstraint("(result_id IS NULL) != (peer_id IS NULL)", name="one_contender"),
 )

@@ -16,7 +16,8 @@ def flatten(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]
     for result in results:
         row = result.to_json()
         nested = [row.pop(name) for name in ("problem", "config", "resources")]
-        rows.append({**nested[0], **row, **nested[1], **nested[2]})
+        final = row.pop("final") or {}
+        rows.append({**nested[0], **row, **nested[1], **nested[2], "finalist": result.finalist, **final})
     return list(dict.fromkeys([*_ALWAYS, *_ALWAYS_TOO, *(name for row in rows for name in row)])), rows
 
 

@@ -26,7 +26,7 @@ def upgrade() -> None:
         *_required(Text, "dtype"),
         *_required(Boolean, "causal lse"),
         *_required(Text, "arch source_hash dsl_version fmhatune_version"),
-        *_optional(Text, "gpu driver timing label torch_version cudnn_version"),
+        *_optional(Text, "gpu driver timing label family torch_version cudnn_version"),
         *_required(Integer, "seed"),
     )
     op.create_table(
@@ -35,14 +35,15 @@ def upgrade() -> None:
         Column("run_id", Text, ForeignKey("runs.id"), nullable=False, index=True),
         *_required(Text, "created_at updated_at config status evidence"),
         *_optional(Float, "tflops time_us score_us estimated_tflops rel_error"),
-        *_required(Boolean, "finalist"),
+        *_optional(Float, "low_us high_us gain gain_low gain_high joules"),
+        *_optional(Boolean, "tied"),
         *_required(Integer, "smem_bytes tmem_columns"),
         *_optional(Integer, "registers spill_bytes"),
         *_optional(Text, "detail"),
         CheckConstraint("status IN ('ok', 'wrong', 'crashed', 'timeout', 'build_failed')", name="known_status"),
         CheckConstraint("evidence IN ('measured', 'emulated', 'compiled')", name="known_evidence"),
         CheckConstraint(
-            "(status = 'ok' AND evidence = 'measured') OR coalesce(tflops, time_us, score_us) IS NULL",
+            "(status = 'ok' AND evidence = 'measured') OR coalesce(tflops, time_us, score_us, low_us, high_us) IS NULL",
             name="only_checked_on_a_gpu_has_throughput",
         ),
     )
@@ -59,9 +60,11 @@ def upgrade() -> None:
         "timings",
         Column("id", Text, primary_key=True),
         Column("run_id", Text, ForeignKey("runs.id"), nullable=False),
-        *_required(Text, "race stage"),
+        Column("race", Text, nullable=False, index=True),
+        *_required(Text, "stage"),
         Column("result_id", Text, ForeignKey("results.id"), index=True),
         Column("peer_id", Text, ForeignKey("peers.id")),
         *_required(JSON, "samples_us sm_clock_mhz power_w throttle_reasons"),
+        *_required(Integer, "other_processes"),
         CheckConstraint("(result_id IS NULL) != (peer_id IS NULL)", name="one_contender"),
     )

@@ -1,0 +1,38 @@
+"""What the estimate needs to know of a Hopper plan."""
+
+from fmhatune_kernels.anatomy import Anatomy, Chip, Work
+from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP, Plan
+
+# An H100 SXM, at about the clock that it holds under its power cap.
+_CHIP = Chip(sms=132, mhz=1600, mma_flops=4096, dram_bytes_per_second=3e12)
+_BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, counters
+
+
+def _work(plan: Plan) -> Work:
+    config, hd = plan.config, plan.spec.hd
+    scores, slabs = config.tile_m * config.tile_n, config.tile_m // MMA_ROWS
+    # A score is scaled, summed and, with its neighbour, rounded. Only speculation spares it the maximum.
+    arithmetic = scores * (2.5 if plan.speculative else 3.5) + plan.warpgroups * WARPGROUP * _BOOKKEEPING
+    arithmetic += config.tile_m * hd * (config.rescale == "always")
+    operands = plan.q_bytes * (config.q_path == "smem") + 2 * plan.p_bytes
+    shared = 2 * plan.kv_bytes * (1 + slabs) + plan.warpgroups * operands
+    return Work(4 * scores * hd, scores, arithmetic, shared, 2 * plan.kv_bytes / config.ctas)
+
+
+def anatomy(plan: Plan) -> Anatomy:
+    config = plan.config
+    return Anatomy(
+        chip=_CHIP,
+        work=_work(plan),
+        rows=config.tile_m,
+        keys=config.tile_n,
+        ctas=config.ctas,
+        blocks_per_sm=plan.blocks_per_sm,
+        streams=plan.warpgroups,
+        exposed=0.85 if config.overlap else 1.0,
+        handshakes=3 + (not config.overlap) + (config.p_path == "smem"),
+        staggered=plan.pingpong or plan.warpgroups == 1,
+        stages=config.kv_stages,
+        persistent=plan.persistent,
+        balanced=True,
+    )

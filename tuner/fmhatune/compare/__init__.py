@@ -1,0 +1,1 @@
+"""Whether B is slower than A."""

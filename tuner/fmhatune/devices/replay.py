@@ -1,0 +1,131 @@
+"""Plays back a recorded landscape as a supply and a GPU, so that a search can be judged with neither at hand."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fmhatune.build.artifact import Artifact
+from fmhatune.devices.gpu import Gpu
+from fmhatune.families import family_of
+from fmhatune.machine import Card
+from fmhatune.measure.contender import OURS, Contender, Pace
+from fmhatune.records import Resources, Timing, Variant, Verdict
+from fmhatune.space import Narrowing, Point, Space, narrow, pin
+from fmhatune_kernels.family import Config, Family
+from fmhatune_kernels.problem import Problem, Spec
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """Every variant of a narrowed space on one problem. A variant that failed has no time.
+
+    `noise` holds samples over their race's median, as recorded.
+    """
+
+    problem: Problem
+    arch: str
+    gpu: str
+    source_hash: str
+    knobs: dict[str, tuple[Any, ...]]
+    times_us: dict[Point, float | None]
+    spill_bytes: dict[Point, int]
+    noise: list[float]
+
+    @classmethod
+    def read(cls, path: Path) -> "Landscape":
+        data = json.loads(path.read_text())
+        times = {tuple(row[:-2]): row[-1] for row in data["variants"]}
+        spills = {tuple(row[:-2]): row[-2] for row in data["variants"]}
+        knobs = {name: tuple(values) for name, values in data["knobs"].items()}
+        about = (Problem(**data["problem"]), data["arch"], data["gpu"], data["source_hash"])
+        return cls(*about, knobs, times, spills, data["noise"])
+
+    def write(self, path: Path) -> None:
+        about = {"problem": self.problem.to_json(), "arch": self.arch, "gpu": self.gpu, "source_hash": self.source_hash}
+        head = json.dumps({**about, "knobs": self.knobs, "noise": self.noise})[:-1]
+        rows = ",\n".join(json.dumps([*point, self.spill_bytes[point], time]) for point, time in self.times_us.items())
+        path.write_text(f'{head}, "variants": [\n{rows}\n]}}\n')
+
+    @cached_property
+    def best_us(self) -> float:
+        return min(filter(None, self.times_us.values()))
+
+    def point(self, config: Config) -> Point:
+        return tuple(config.get(name, "") for name in self.knobs)
+
+
+class ReplaySupply:
+    """A `Supply` of a landscape's variants. A variant's folder is its place in the landscape."""
+
+    compiles, jobs, family_name, dsl_version = False, 1, None, "replay"
+
+    def __init__(self, landscape: Landscape) -> None:
+        self._landscape = landscape
+        self._places = {point: place for place, point in enumerate(landscape.times_us)}
+
+    def resolve_arch(self, arch: str) -> str:
+        return self._landscape.arch
+
+    def family(self, arch: str) -> Family | None:
+        family = family_of(arch)
+        return family if [knob.name for knob in family.knobs] == list(self._landscape.knobs) else None
+
+    def source_hash(self, arch: str) -> str:
+        return self._landscape.source_hash
+
+    def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
+        knobs = narrow(self._landscape.knobs, narrowing)
+        points = [point for point in self._places if all(map(tuple.__contains__, knobs.values(), point))]
+        return Space(knobs, points, family_of(arch).default(spec))
+
+    def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
+        return self.space(arch, spec, pin(given)).default
+
+    def offers(self, variant: Variant) -> bool:
+        return self._landscape.point(variant.config) in self._places
+
+    def fetch(self, variant: Variant) -> Artifact:
+        point = self._landscape.point(variant.config)
+        return Artifact(
+            Path(str(self._places[point])), variant, Resources(0, 0, None, self._landscape.spill_bytes[point])
+        )
+
+    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
+        return None
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+
+class ReplayGpu(Gpu):
+    """Answers with the recorded times and noise. Its card's name says so, in whatever is stored."""
+
+    def __init__(self, landscape: Landscape, seed: int = 0) -> None:
+        self.card = Card(f"Replay of {landscape.gpu}", landscape.arch, "replay", "replay", 2**60)
+        self._times, self._noise, self._chance = list(landscape.times_us.values()), landscape.noise, random.Random(seed)
+
+    def _time(self, contender: Contender) -> float | None:
+        return self._times[int(contender.folder.name)] if contender.folder and contender.maker == OURS else None
+
+    def versions(self, problem: Problem) -> dict[str, str]:
+        return {}
+
+    def refusal(self, problem: Problem, contender: Contender) -> str | None:
+        return "a landscape has no peers"
+
+    def check(self, problem: Problem, contender: Contender) -> Verdict:
+        return Verdict("ok") if self._time(contender) else Verdict("wrong", None, "it failed when it was recorded")
+
+    def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
+        times = [self._time(contender) or 0 for contender in contenders]
+        return [Timing([time * noise for noise in self._chance.choices(self._noise, k=pace.rounds)]) for time in times]
+
+    def joules(self, problem: Problem, contender: Contender) -> float | None:
+        return None
+
+    def close(self) -> None:
+        """It has no worker."""

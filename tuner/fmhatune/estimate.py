@@ -1,0 +1,90 @@
+"""A model of a kernel's speed. It ranks variants where there is no GPU, and orders the trials where there is one."""
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from fmhatune_kernels.anatomy import Anatomy, Work
+from fmhatune_kernels.family import Config, Family
+from fmhatune_kernels.problem import Problem
+
+
+class Constants(NamedTuple):
+    """Fitted on Hopper by benchmarks/estimate.py, and used for every architecture. Times are in clocks."""
+
+    sharpness: float = 4.0  # of the soft maximum over the units: they get in each other's way before one is full
+    issue: float = 2.0  # clocks of a warp for each arithmetic instruction
+    handshake: float = 130.0
+    l2_bytes: float = 30.0  # that an SM gets in a clock
+    unstaggered: float = 0.05
+    shallow: float = 0.02  # what two stages cost against many
+    spill: float = 0.1  # for each factor of e in spilled words
+    edge: float = 0.6  # what a tile's first step and its masked ones cost on top, in steps
+    tile: float = 300.0  # a change of tile
+    block: float = 5000.0  # the start and the end of a thread block
+    scale: float = 1.0
+
+
+def _step(kernel: Anatomy, spill_bytes: int, k: Constants) -> float:
+    """The clocks in which every block on an SM gets through one block of keys."""
+    chip, work = kernel.chip, kernel.work
+    products, exps = work.mma_flops / chip.mma_flops, work.exp / chip.exps
+    issue = (work.arithmetic + work.exp) / chip.lanes
+    units = (products, exps, issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
+    softmax = math.hypot(exps, k.issue * issue)
+    chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes
+    clocks = _soft_maximum(k.sharpness, chain, *(unit * kernel.blocks_per_sm for unit in units))
+    losses = k.unstaggered * (not kernel.staggered) + k.shallow / (kernel.stages - 1 or 0.1)
+    return clocks * (1 + losses + k.spill * math.log1p(spill_bytes / 4))
+
+
+def _soft_maximum(sharpness: float, *values: float) -> float:
+    return float(sum(value**sharpness for value in values) ** (1 / sharpness))
+
+
+@lru_cache(maxsize=1024)
+def _steps(problem: Problem, span: int, keys: int) -> tuple[float, int]:
+    """The key blocks of an average tile and of the longest. A few hundred tiles stand for them all."""
+    longest = math.ceil(problem.seq_k / keys)
+    if not problem.causal:
+        return longest, longest
+    tiles = math.ceil(problem.seq / span)
+    some = range(0, tiles, math.ceil(tiles / 256))
+    return sum(max(math.ceil((problem.seq_k - back * span) / keys), 1) for back in some) / len(some), longest
+
+
+def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
+    span, step = kernel.rows * kernel.ctas, _step(kernel, spill_bytes, k)
+    mean, longest = _steps(problem, span, kernel.keys)
+    edges = max(span / kernel.keys, 1) if problem.causal else 1
+    extra = k.edge * edges * step + (k.tile if kernel.persistent else k.block)
+    tiles = problem.batch * problem.heads * math.ceil(problem.seq / span)
+    rounds = tiles / (kernel.chip.sms * kernel.blocks_per_sm // kernel.ctas)
+    if not problem.causal:
+        rounds = math.ceil(rounds)
+    elif kernel.persistent:
+        rounds = 2 * math.ceil(rounds / 2)  # A long tile goes with a short one.
+    elif not kernel.balanced:
+        rounds += 1
+    clocks = max(rounds * (mean * step + extra), longest * step) + k.block * kernel.persistent
+    memory = problem.tensor_bytes / kernel.chip.dram_bytes_per_second
+    return k.scale * _soft_maximum(k.sharpness, clocks / kernel.chip.mhz / 1e6, memory)
+
+
+def estimated_tflops(
+    family: Family, problem: Problem, config: Config, spill_bytes: int = 0, counted: Work | None = None
+) -> float | None:
+    """What the emulator `counted` takes the place of what the plan expects."""
+    if family.anatomy is None:
+        return None
+    kernel = family.anatomy(family.plan(problem.spec, config))
+    return problem.flops / seconds(problem, kernel._replace(work=counted or kernel.work), spill_bytes) / 1e12
+
+
+def prior_for(family: Family | None, problem: Problem) -> Callable[[Config], float]:
+    """The logarithm of a config's estimated microseconds, from its plan alone. 0 where there is no estimate."""
+    if family is None or (anatomy := family.anatomy) is None:
+        return lambda _: 0.0
+    spec, by_anatomy = problem.spec, cache(lambda kernel: math.log(seconds(problem, kernel) * 1e6))
+    return lambda config: by_anatomy(anatomy(family.plan(spec, config)))
