@@ -1,6 +1,6 @@
 """Plants one fault at a time in a kernel's PTX, and counts how many the emulator finds.
 
-    python benchmarks/emulator_mutants.py [sm90] [sm100] [fa4-sm90] [fa4-sm100] [--seeds 3] [--every-mma]
+    python benchmarks/emulator_mutants.py [sm90] [sm100] [fa4-sm90] [fa4-sm100] [fa4-sm100-pair] [--seeds 3] [--every-mma]
 
 A mutant is found if some seed gives a finding or a wrong output. Exits 1 if under 95% of a kernel's mutants are.
 Wrong descriptors are easy to find, so only the first MMA of each product gets them, unless `--every-mma` is given.
@@ -29,6 +29,7 @@ SUBJECTS: dict[str, Callable[[], list[Subject]]] = {
     "sm100": lambda: ours("sm100", Spec(128, "bf16", True), INPUTS),
     "fa4-sm90": lambda: fa4(Fa4Spec("sm90", 64, 640, 640), INPUTS),
     "fa4-sm100": lambda: fa4(Fa4Spec("sm100", 64, 640, 640, sm_count=2), INPUTS),
+    "fa4-sm100-pair": lambda: fa4(Fa4Spec("sm100", 128, 1024, 1024, sm_count=2), INPUTS),
 }
 
 REMOVABLE = {

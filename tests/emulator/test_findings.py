@@ -50,6 +50,14 @@ def test_a_wrong_byte_count_is_a_deadlock(size, said):
     assert said in always("deadlock", fetch(size) + wait("%s+512"), x=words(32))
 
 
+def test_a_wait_that_could_be_lapped_is_found_even_when_it_passes():
+    arrive = "@%first mbarrier.arrive.shared.b64 _, [%s+512];"
+    body = f"{INIT.format(1)} {arrive} @%lead bra ON; {wait('%s+512')} ON: BARRIER {arrive}"
+    always("deadlock", body.replace("BARRIER", ""), threads=64)
+    assert any("misses the phase" in each[0].message for each in findings(body.replace("BARRIER", ""), threads=64))
+    clean(body.replace("BARRIER", "bar.sync 0;"), threads=64)
+
+
 def test_a_race_is_found_whichever_warp_goes_first():
     body = "@%lead st.shared.b32 [%mine], %t;\n{}\n@!%lead ld.shared.b32 %r0, [%mine+-128];"
     message = always("race", body.format(""), threads=64)

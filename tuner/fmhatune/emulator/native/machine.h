@@ -61,6 +61,7 @@ struct Mbarrier {
   i64 bytes = 0;
   Clock arriving, completed;
   bool observed = true;  // Whether any wait has seen the last phase end.
+  vector<Epoch> passed;  // Each warp's last wait that has passed in this phase.
 };
 
 // A barrier that counts warps: one of a block's 16 named ones, or the cluster's.

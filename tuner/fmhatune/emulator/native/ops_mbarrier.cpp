@@ -28,11 +28,25 @@ void touch_mbarrier(SharedPlace place, const Clock& clock, Epoch by, int touch) 
   Access(*place.cta, place.cta->memory.shared_shadow, clock, by, touch).touch_bytes(place.offset, 8);
 }
 
-void complete_phase_if_due(Mbarrier& barrier) {
+// A wait tells phases apart only by parity. Unless the end of this phase depends on a wait that passed during it, a
+// slower warp would have come to that wait too late, and hung.
+void check_no_wait_is_lapped(SharedPlace place, Mbarrier& barrier) {
+  Cluster& cluster = place.cta->cluster;
+  for (Epoch wait : barrier.passed)
+    if (barrier.completed[wait.agent] < wait.time && cluster.launch.is_new(wait.inst, wait.inst))
+      cluster.launch.report("deadlock",
+                            cat(cluster.warps[wait.warp].name(), ", ", cluster.program.where(*wait.inst), ": phase ",
+                                barrier.phase, " of ", mbarrier_name(place),
+                                " can end before this wait, which then misses the phase that it waits for"));
+  barrier.passed.clear();
+}
+
+void complete_phase_if_due(SharedPlace place, Mbarrier& barrier) {
   if (barrier.pending || barrier.bytes) return;
   barrier.arriving.raise(barrier.agent, barrier.time++);
   barrier.completed.join(barrier.arriving);
   barrier.arriving.clear();
+  check_no_wait_is_lapped(place, barrier);
   barrier.pending = barrier.expected;
   barrier.phase++;
   barrier.observed = false;
@@ -52,7 +66,7 @@ void arrive(SharedPlace place, Mbarrier& barrier, u32 count) {
     fault("barrier", mbarrier_name(place), " gets an arrival in phase ", barrier.phase,
           " before any wait has seen the phase before end");
   barrier.pending -= count;
-  complete_phase_if_due(barrier);
+  complete_phase_if_due(place, barrier);
 }
 
 void run_mbarrier_init(Warp& warp, const Inst& inst, u32 lanes) {
@@ -63,8 +77,9 @@ void run_mbarrier_init(Warp& warp, const Inst& inst, u32 lanes) {
     touch_mbarrier(place, warp.clock, warp.now(inst), Write);
     place.cta->write_shared(place.offset, &LIVE_MBARRIER, 8);
     Mbarrier& barrier = place.cta->mbarriers[place.offset];
-    barrier = {
-        barrier.agent == NONE ? warp.cluster.new_agent() : barrier.agent, barrier.time + 1, 0, count, count, 0, {}, {}};
+    u32 agent = barrier.agent == NONE ? warp.cluster.new_agent() : barrier.agent, time = barrier.time + 1;
+    barrier = {};
+    barrier.agent = agent, barrier.time = time, barrier.expected = barrier.pending = count;
   }
 }
 
@@ -115,8 +130,9 @@ void run_mbarrier_arrive(Warp& warp, const Inst& inst, u32 lanes) {
 void run_mbarrier_bytes(Warp& warp, const Inst& inst, u32 lanes) {
   for_each_mbarrier(warp, inst, lanes, [&](u32 lane, SharedPlace place, Mbarrier& barrier, bool) {
     i64 bytes = warp.regs[inst.in[0]][lane];
+    warp.publish(barrier.arriving);
     add_bytes(place, barrier, inst.arg[CountsBytes] ? bytes : -bytes);
-    complete_phase_if_due(barrier);
+    complete_phase_if_due(place, barrier);
   });
 }
 
@@ -143,12 +159,19 @@ void poll_failed(Warp& warp, const Inst& inst, SharedPlace place, const Mbarrier
               }});
 }
 
+void poll_passed(Warp& warp, const Inst& inst, Mbarrier& barrier) {
+  warp.clock.join(barrier.completed);
+  barrier.observed = true;
+  std::erase_if(barrier.passed, [&](Epoch wait) { return wait.warp == warp.id; });
+  barrier.passed.push_back(warp.now(inst));
+}
+
 void run_mbarrier_test(Warp& warp, const Inst& inst, u32 lanes) {
   Lanes done{};
   bool failed = false;
   for_each_mbarrier(warp, inst, lanes, [&](u32 lane, SharedPlace place, Mbarrier& barrier, bool fresh) {
     done[lane] = (warp.regs[inst.in[0]][lane] ^ barrier.phase) & 1;
-    if (done[lane] && (fresh || failed)) warp.clock.join(barrier.completed), barrier.observed = true;
+    if (done[lane] && (fresh || failed)) poll_passed(warp, inst, barrier);
     if (!done[lane] && !failed) poll_failed(warp, inst, place, barrier), failed = true;
   });
   warp.put(inst.out[0], done, 0, lanes);
@@ -165,8 +188,9 @@ Epoch landing_epoch(SharedPlace place, const Pending& operation) {
 void complete_bytes(SharedPlace place, const Pending& operation, u32 bytes) {
   Mbarrier& barrier = mbarrier_at(place);
   touch_mbarrier(place, operation.clock, landing_epoch(place, operation), Signal);
+  barrier.arriving.join(operation.clock);
   add_bytes(place, barrier, -i64(bytes));
-  complete_phase_if_due(barrier);
+  complete_phase_if_due(place, barrier);
 }
 
 void arrive_after(SharedPlace place, const Pending& operation) {
