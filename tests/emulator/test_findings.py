@@ -139,6 +139,10 @@ def test_wgmma_registers_need_their_fence_and_their_wait():
     commit, done = "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"
     options = {"threads": 128, "smem": 2048, "x": words(128)}
     clean(fill + zero + fence + product + commit + done + OUTPUT, **options)
+    # Compilers sink moves below the fence, and ptxas removes them.
+    halves, packed = "cvt.rn.bf16.f32 %h0, 0.0;", "mov.b32 %r1, {%h0, %h0}; mov.b32 %r0, %r1;"
+    clean(fill + zero + halves + fence + packed + product + commit + done, **options)
+    always("race", fill + zero + fence + halves + packed + product + commit + done, **options)
     assert "wgmma.fence" in always("race", fill + fence + zero + product + commit + done, **options)
     assert "wait_group" in always("race", fill + zero + fence + product + commit + OUTPUT + done, **options)
     assert "wait_group" in always("race", fill + zero + fence + product + done + OUTPUT, **options)

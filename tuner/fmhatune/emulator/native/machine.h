@@ -175,6 +175,7 @@ struct Warp {
   bool choose_path();
   bool gathered(const Inst& inst, u32 lanes);
   void watch_registers(const Inst& inst);
+  void pass_on_marks(const Inst& inst);
   u32 special_register(u32 which, u32 lane) const;
 };
 

@@ -72,6 +72,7 @@ void decode_mov(Decoder& d) {
   if (packs)
     for (const Operand& item : from.items) d.source(item, part);
   else d.source(from, type);
+  inst.copies = true;
   if (parts > 1 && part.bits < 32) {
     inst.arg[0] = part.bits;
     inst.run = packs ? run_pack : run_unpack;
@@ -81,7 +82,6 @@ void decode_mov(Decoder& d) {
   for (u32 first : inst.in)
     for (u32 n = 0; n < (packs ? part : type).slots(); n++) slots.push_back(first + n);
   inst.in = inst.reads = slots;
-  inst.copies = true;
   inst.run = run_move;
 }
 

@@ -37,7 +37,7 @@ struct Inst {
   bool guard_negated = false;
   bool converges = false;  // Waits for the lanes in `members`, or for the whole warp.
   bool yields = false;     // Lets another warp or path go next.
-  bool copies = false;     // Only renames bits: reads[n] goes to writes[n].
+  bool copies = false;     // Only moves bits between registers.
   bool is_wgmma = false;
   Unit unit = UNITS;  // Counted once for each lane, but Moves once for the warp.
   u32 members = NONE;

@@ -151,6 +151,22 @@ bool Warp::gathered(const Inst& inst, u32 lanes) {
   return true;
 }
 
+// The compiler's moves vanish in ptxas. So a destination takes over its sources' duties, and nothing is reported.
+void Warp::pass_on_marks(const Inst& inst) {
+  bool one_each = inst.reads.size() == inst.writes.size();
+  for (size_t n = 0; n < inst.writes.size(); n++) {
+    Mark &to = marks[inst.writes[n]], merged{to.undefined, 0, 0, 0};
+    for (size_t source = one_each ? n : 0; source < (one_each ? n + 1 : inst.reads.size()); source++) {
+      const Mark& from = marks[inst.reads[source]];
+      merged.written_by = std::max(merged.written_by, from.written_by);
+      merged.read_by = std::max(merged.read_by, from.read_by);
+      merged.last_access = std::max(merged.last_access, from.last_access);
+    }
+    cluster.finish(results, std::max(merged.written_by, to.written_by));
+    to = merged;
+  }
+}
+
 // A tcgen05.ld is complete once its result is used. The registers of a wgmma must not be used until it is waited for.
 void Warp::watch_registers(const Inst& inst) {
   if (!cluster.program.has_wgmma) {
@@ -161,16 +177,7 @@ void Warp::watch_registers(const Inst& inst) {
   }
   if (inst.is_wgmma) return;
   u32 busy = 0;
-  if (inst.copies) {
-    // The compiler's copies vanish in ptxas. So the destination takes over the source's duties, and nothing is
-    // reported.
-    for (size_t n = 0; n < inst.writes.size(); n++) {
-      Mark &from = marks[inst.reads[n]], &to = marks[inst.writes[n]];
-      cluster.finish(results, std::max(from.written_by, to.written_by));
-      to = {to.undefined, from.written_by, from.read_by, from.last_access};
-    }
-    return;
-  }
+  if (inst.copies) return pass_on_marks(inst);
   for (u32 slot : inst.reads) {
     busy = std::max(busy, marks[slot].written_by);
     marks[slot].last_access = wgmma_fences + 1;
