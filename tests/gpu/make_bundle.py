@@ -1,4 +1,7 @@
-"""Compiles what the GPU tests need: `python tests/gpu/make_bundle.py sm90 tests.bundle`."""
+"""Compiles what the GPU tests need: `python tests/gpu/make_bundle.py sm90 tests.bundle`.
+
+The faulty kernels are another generator's, so for SM90 it writes tests.faulty.bundle too.
+"""
 
 import sys
 from contextlib import closing
@@ -8,9 +11,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fmhatune.build.bundle import write_bundle
 from fmhatune.build.supply import fetch_all, open_supply
-from support.samples import gpu_sample
+from fmhatune.cli.main import run
+from support.samples import FAULTY, gpu_sample
 
 if __name__ == "__main__":
     arch, out = sys.argv[1:]
     with closing(open_supply()) as supply:
         write_bundle(Path(out), supply, fetch_all(supply, gpu_sample(arch)))
+    if arch == "sm90":
+        faulty = ["--family", str(FAULTY), "--out", str(Path(out).with_suffix(".faulty.bundle"))]
+        sys.exit(run(["build", "--hd", "64", "--seq", "256", "--batch", "1", "--heads", "2", "--all", *faulty]))

@@ -1,11 +1,7 @@
-from contextlib import closing
-
 import pytest
 
 from fmhatune import machine
-from fmhatune.devices.gpu import Gpu
-from fmhatune.measure.contender import Contender
-from fmhatune_kernels.problem import Problem
+from support.samples import FAULTY
 
 pytestmark = pytest.mark.gpu
 
@@ -18,8 +14,16 @@ def test_a_search_measures_stores_and_exports(tune, bundle_flags):
     assert tune(f"export {problem} --json").json["results"] == [done.json["best"]]
 
 
-def test_a_poisoned_context_is_replaced(monkeypatch):
-    monkeypatch.setattr(Gpu, "station", "support.faulty_station:Station")
-    problem = Problem.of(64, 256, batch=1)
-    with closing(Gpu(machine.card_for(machine.gpu_arch()))) as gpu:
-        assert [gpu.check(problem, Contender(maker)).status for maker in ("faulty", "flash")] == ["crashed", "ok"]
+@pytest.mark.skipif(machine.gpu_arch() == "sm100", reason="the faulty kernels are built for SM90")
+def test_real_faults_each_cost_one_variant(tune, bundle_flags):
+    source = ["--bundle", bundle_flags[1].with_suffix(".faulty.bundle")] if bundle_flags else ["--family", FAULTY]
+    done = tune("fmha --hd 64 --seq 256 --batch 1 --heads 2 --timeout 2s --json", *source)
+    outcomes = {(trial["config"]["fault"], trial["status"]) for trial in done.json["trials"]}
+    assert outcomes == {
+        ("none", "ok"),
+        ("bad_access", "crashed"),
+        ("half_the_rows", "wrong"),
+        ("slow", "timeout"),
+        ("compiler_abort", "build_failed"),
+    }
+    assert (len(done.json["trials"]), done.json["best"]["config"]["fault"]) == (10, "none")

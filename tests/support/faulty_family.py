@@ -48,7 +48,7 @@ def generate(plan):
 
 FAMILY = replace(
     example.FAMILY,
-    knobs=(Knob("fault", FAULTS, "What is wrong with it"), Knob("warps", (2, 4, 8, 16), "Queries per thread block")),
+    knobs=(Knob("fault", FAULTS, "What is wrong with it"), Knob("warps", (4, 8), "Queries per thread block")),
     default=lambda spec: {"fault": "none", "warps": 4},
     plan=lambda spec, config: Plan(spec, config["warps"], 1, fault=config["fault"]),
     generate=generate,

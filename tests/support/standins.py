@@ -19,7 +19,7 @@ def _config(contender):
     return json.loads((contender.folder / "kernel.so").read_text())
 
 
-def compile_into(folder, variant, file):
+def compile_into(folder, variant, source_hash, file):
     if _script(variant.config).get("build") == "abort":
         os.abort()
     plan = family_of(variant.arch).plan(variant.spec, variant.config)
@@ -72,8 +72,9 @@ class Station:
         return script.get("first_us", usual) if first else usual
 
     def race(self, contenders, pace):
+        others = int(os.environ.get("OTHER_PROCESSES", 0))
         times = [self._time(each, final=len(contenders) != 2) for each in contenders]
-        return [Timing([us] * pace.rounds, [1755], [690.0], ["power_cap"]) for us in times]
+        return [Timing([us] * pace.rounds, [1755], [690.0], ["power_cap"], others) for us in times]
 
     def joules(self, contender):
         return 0.07

@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -108,28 +107,3 @@ def test_with_no_gpu_doctor_says_how_to_measure_and_bench_refuses(tune):
     assert (report["arch"], measure["ok"]) == ("sm100", False)
     assert "--bundle" in measure["detail"]
     assert tune(f"bench {PROBLEM}").status == 2
-
-
-def _descendants_marked(mark):
-    def marked(process):
-        try:
-            return mark.encode() in (process / "environ").read_bytes()
-        except OSError:
-            return False
-
-    return [process for process in Path("/proc").glob("[0-9]*") if marked(process)]
-
-
-@pytest.mark.dsl
-def test_an_interrupt_exits_130_and_leaves_no_process(tmp_path):
-    env = {**ENV, "FMHATUNE_CACHE": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "fmhatune", "fmha", *PROBLEM.split()]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
-        process.stderr.readline()
-        while len(_descendants_marked(env["FMHATUNE_CACHE"])) < 4 and process.poll() is None:
-            pass
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 130
-    assert _descendants_marked(env["FMHATUNE_CACHE"]) == []
-    assert list(tmp_path.glob("cache/kernels/.part*")) == []

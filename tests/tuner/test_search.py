@@ -15,7 +15,7 @@ from fmhatune.families import family_of
 from fmhatune_kernels.problem import Spec
 
 pytestmark = pytest.mark.usefixtures("script")
-FMHA = "fmha --hd 64 --seq 4k --json"
+FMHA = "fmha --hd 64 --seq 4k --json --set ctas=1 --set q_path=smem --set o_path=smem --set tile_m=192"
 FIVE = FMHA + " --config {} --set tile_n=64,80,96,112,128"
 
 

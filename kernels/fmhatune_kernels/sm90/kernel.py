@@ -44,13 +44,15 @@ def _take_roles(block: Block) -> None:
         _prepare(block)
     _meet(plan)
     if warp < _WARPS:
-        cute.arch.setmaxregister_decrease(plan.producer_registers)
+        if const_expr(plan.reallocates):
+            cute.arch.setmaxregister_decrease(plan.producer_registers)
         if warp == 0:
             stream_keys_and_values(block)
         elif warp <= plan.warpgroups:
             serve_consumer(block, warp - 1)
     else:
-        cute.arch.setmaxregister_increase(plan.consumer_registers)
+        if const_expr(plan.reallocates):
+            cute.arch.setmaxregister_increase(plan.consumer_registers)
         consume(block, (warp >> 2) - 1)
 
 

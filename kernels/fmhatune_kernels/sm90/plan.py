@@ -103,9 +103,19 @@ class Plan:
         return 0
 
     @property
+    def wide(self) -> bool:
+        """ptxas holds each instruction to the registers at launch, and 128 leave room for 192 columns of a product."""
+        return max(self.spec.hd, self.config.tile_n) > 192
+
+    @property
+    def reallocates(self) -> bool:
+        """A lone consumer of wide products has the SM to itself, and all the registers that a thread can have."""
+        return self.warpgroups > 1 or not self.wide
+
+    @property
     def max_blocks_per_sm(self) -> int:
         """As far as registers go."""
-        return 2 if self.warpgroups == 1 else 1
+        return 2 if self.warpgroups == 1 and not self.wide else 1
 
     @property
     def blocks_per_sm(self) -> int:
@@ -149,6 +159,8 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
             "registers: the accumulators and operands do not fit a thread",
             f"needs {plan.needed_registers} of {plan.consumer_registers}",
         )
+    if plan.wide and plan.warpgroups == 3:
+        raise Illegal("registers: a product is too wide for three warpgroups", f"tile_n {plan.config.tile_n}")
     if plan.smem_bytes > SMEM_PER_BLOCK:
         raise Illegal(
             "shared memory: the tiles do not fit a block", f"needs {plan.smem_bytes} of {SMEM_PER_BLOCK} bytes"

@@ -10,13 +10,16 @@ from cutlass import cute
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.cubin import registers_and_spills
 from fmhatune.build.link import link
+from fmhatune.errors import UsageError
 from fmhatune.families import family_in, family_of
 from fmhatune.records import Resources, Variant
 from fmhatune_kernels.device.signature import fake_arguments
 
 
-def compile_into(folder: Path, variant: Variant, file: Path | None = None) -> None:
+def compile_into(folder: Path, variant: Variant, source_hash: str, file: Path | None) -> None:
     family = family_in(file) if file else family_of(variant.arch)
+    if family.source_hash != source_hash:  # It would be cached as what it is not.
+        raise UsageError("the kernel's source was edited during the run: start it again")
     plan = family.plan(variant.spec, variant.config)
     with tempfile.TemporaryDirectory(dir=folder) as dumps:
         os.chdir(dumps)

@@ -84,9 +84,9 @@ class Compiler:
         family = self.family(variant.arch)
         folder = cache.entry("kernels", asdict(variant), family.target, family.source_hash, self.dsl_version)
         if not cache.is_whole(folder):
-            run = self._nursery(family.target).run
+            run, what = self._nursery(family.target).run, (variant, family.source_hash, self._file)
             try:
-                cache.publish(folder, lambda at: run(self.entry_point, at, variant, self._file, timeout=_BUILD_SECONDS))
+                cache.publish(folder, lambda at: run(self.entry_point, at, *what, timeout=_BUILD_SECONDS))
             except WorkerLost as lost:
                 cache.require_room(folder)
                 plan = family.plan(variant.spec, variant.config)

@@ -43,6 +43,7 @@ def best_of_each(bests: Sequence[Result]) -> list[Result]:
     passed = [result for result in passed if result.study.gpu in here] or passed
     passed = [result for result in passed if result.study.gpu == passed[-1].study.gpu]
     best: dict[Problem, Result] = {}
-    for result in sorted(passed[::-1], key=lambda result: (bool(result.stale), result.study.timing == "rested")):
+    latest_first = passed[::-1]
+    for result in sorted(latest_first, key=lambda result: (bool(result.stale), result.study.timing == "rested")):
         best.setdefault(result.study.problem, result)
     return in_order(best.values())

@@ -121,8 +121,8 @@ class Store:
             if (own := connection.execute(mine.order_by(*order)).mappings().first()) is None:
                 return Timing([result.time_us or 0.0]), {}
             beside = select(schema.timings, schema.peers.c.name, run.torch_version, run.cudnn_version)
-            beside = beside.join(schema.peers).join(schema.runs, run.id == row.run_id).where(row.race == own["race"])
-            peers = connection.execute(beside).mappings().all()
+            tables = schema.timings.join(schema.peers).join(schema.runs, run.id == row.run_id)
+            peers = connection.execute(beside.select_from(tables).where(row.race == own["race"])).mappings().all()
         named = {f"{p['name']} {p['cudnn_version']} in torch {p['torch_version']}": _from_row(Timing, p) for p in peers}
         return _from_row(Timing, own), named
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,13 +15,15 @@ from typing import Any, Literal
 
 from fmhatune.errors import UsageError
 
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
 
 class WorkerLost(Exception):
     """The worker raised, died or ran out of time. It is gone, because its CUDA context may be poisoned."""
 
-    def __init__(self, status: Literal["crashed", "timeout"], detail: str, raised: bool = False) -> None:
-        super().__init__(" ".join(detail.split())[:400])
-        self.status, self.raised = status, raised
+    def __init__(self, status: Literal["crashed", "timeout"], detail: str) -> None:
+        super().__init__(" ".join(_COLOURS.sub("", detail).split())[:400])
+        self.status = status
 
 
 class Nursery:
@@ -100,7 +103,7 @@ class Worker:
             raise UsageError(value)
         if kind == "error":
             self.close()
-            raise WorkerLost("crashed", value, raised=True)
+            raise WorkerLost("crashed", value)
         return value
 
     def _last_line(self) -> str:
