@@ -23,7 +23,7 @@ from fmhatune_kernels.problem import Spec
 
 TARGET, TOLERANCE = 0.95, 0.005
 # Between them: tails, several tiles for each block, pipelines that wrap, two masked steps in a tile, and rescaling.
-INPUTS = (Inputs(1, 257, 640), Inputs(2, 600, 650, uneven=True), Inputs(5, 520, 520))
+INPUTS = (Inputs(1, 258, 640), Inputs(2, 600, 650, uneven=True), Inputs(5, 520, 520))
 SUBJECTS: dict[str, Callable[[], list[Subject]]] = {
     "sm90": lambda: ours("sm90", Spec(128, "bf16", True), INPUTS),
     "sm100": lambda: ours("sm100", Spec(128, "bf16", True), INPUTS),
