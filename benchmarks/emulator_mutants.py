@@ -1,9 +1,10 @@
 """Plants one fault at a time in a kernel's PTX, and counts how many the emulator finds.
 
-    python benchmarks/emulator_mutants.py [sm90] [sm100] [fa4-sm90] [fa4-sm100] [fa4-sm100-pair] [--seeds 3] [--every-mma]
+    python benchmarks/emulator_mutants.py [KERNEL ...] [--seeds 3] [--every-mma]
 
 A mutant is found if some seed gives a finding or a wrong output. Exits 1 if under 95% of a kernel's mutants are.
 Wrong descriptors are easy to find, so only the first MMA of each product gets them, unless `--every-mma` is given.
+The kernels are sm90 and sm100 (the default), fa4-sm90, fa4-sm100 and fa4-sm100-pair.
 """
 
 import argparse
