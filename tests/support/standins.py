@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import time
 
 from fmhatune.build.artifact import FILES, Artifact
@@ -44,7 +45,7 @@ class Station:
     """A variant takes 100 us at a tile_n of 128, and more the further it is from that. Peers take 110."""
 
     def __init__(self, problem, uuid):
-        self._raced = set()
+        self._raced, self._chance = set(), random.Random(problem.seq)
 
     def versions(self):
         return {"torch_version": "stand-in"}
@@ -71,10 +72,16 @@ class Station:
         usual -= sum(config[name] == value for name, value in script.get("likes", {}).items())
         return script.get("first_us", usual) if first else usual
 
+    def _samples(self, us, rounds):
+        """With NOISY, each has 1% of noise, and the card slows by 3% over the race."""
+        if "NOISY" not in os.environ:
+            return [us] * rounds
+        return [us * (1 + 0.03 * round / rounds) * self._chance.gauss(1, 0.01) for round in range(rounds)]
+
     def race(self, contenders, pace):
         others = int(os.environ.get("OTHER_PROCESSES", 0))
         times = [self._time(each, final=len(contenders) != 2) for each in contenders]
-        return [Timing([us] * pace.rounds, [1755], [690.0], ["power_cap"], others) for us in times]
+        return [Timing(self._samples(us, pace.rounds), [1755], [690.0], ["power_cap"], others) for us in times]
 
     def joules(self, contender):
         return 0.07

@@ -64,6 +64,15 @@ def test_compare_bundles(tune, script, b, verdict, status):
     assert f"| {verdict} |" in Path("r.md").read_text()
 
 
+def test_in_turns_noise_and_drift_raise_no_alarm_and_five_percent_does(tune, script, monkeypatch):
+    monkeypatch.setenv("NOISY", "1")
+    script({96: {"us": 105}})
+    for name, tile_n in (("a", 128), ("b", 96)):
+        tune(f"build {PROBLEM} --config {{}} --set tile_n={tile_n} --out {name}")
+    assert sum(tune(f"compare a a --hd 64 --seq {4096 + number}").status for number in range(20)) <= 1
+    assert tune("compare a b").status == 1
+
+
 def measure(chance, label, us, peer=True, study=STUDY, spill_bytes=0):
     """A final race with 1% noise on each sample, on a card that drifts over 3% between runs."""
     study, drift = replace(study, label=label), chance.uniform(0.985, 1.015)
@@ -76,15 +85,16 @@ def measure(chance, label, us, peer=True, study=STUDY, spill_bytes=0):
 
 
 @pytest.mark.usefixtures("no_gpu")
-@pytest.mark.parametrize("peer", [True, False])
-def test_drift_raises_no_alarm_and_five_percent_does(tune, peer):
+@pytest.mark.parametrize(("peer", "slow_us"), [(True, 105), (False, 108)])
+def test_between_runs_drift_raises_no_alarm_and_a_slowdown_does(tune, peer, slow_us):
+    """With no peer in both races, only a slowdown of over twice the drift is sure to stand out from it."""
     chance, alarms = random.Random(0), 0
     for number in range(20):
         measure(chance, f"a{number}", 100, peer)
         measure(chance, f"b{number}", 100, peer)
         alarms += tune(f"compare a{number} b{number}").status
     assert alarms <= 1
-    measure(chance, "slow", 105, peer, spill_bytes=16)
+    measure(chance, "slow", slow_us, peer, spill_bytes=16)
     done = tune("compare a0 slow")
     assert done.status == 1
     assert "Unpaired" in done.out

@@ -124,6 +124,8 @@ def build(
             ]
         for problem in problems:
             output.remark(f"{problem} for {arch}")
+        if shape.arch == "auto" and not family and not machine.gpu_arch():
+            output.remark(f"there is no GPU here, so the bundle is for {arch}: for an H100 or H200, pass --arch sm90")
         with output.progress() as step:
             for artifact in fetch_all(supply, variants):
                 artifacts.append(artifact)
