@@ -5,6 +5,7 @@ from typing import Any
 
 from fmhatune_kernels.family import Family, kernel_sources
 from fmhatune_kernels.sm100.config import KNOBS
+from fmhatune_kernels.sm100.cost import anatomy
 from fmhatune_kernels.sm100.defaults import default_config
 from fmhatune_kernels.sm100.plan import Plan, make_plan
 
@@ -23,4 +24,5 @@ FAMILY = Family(
     plan=make_plan,
     generate=_generate,
     sources=kernel_sources(Path(__file__).parent),
+    anatomy=anatomy,
 )
