@@ -47,7 +47,8 @@ class Family:
 
     `plan` raises `Illegal` or returns what `generate` needs. `generate` imports the DSL and returns a `cute.jit`
     function with the arguments that `fmhatune_kernels.device.signature` describes. `default` is legal for its spec.
-    `sources` are the files that decide the generated code. Without `anatomy` there are no estimates.
+    `sources` are the files that decide the generated code. Without `anatomy` there are no estimates. Without `extras`
+    it is given no window, soft cap or packed batch.
     """
 
     arch: str
@@ -58,6 +59,7 @@ class Family:
     generate: Callable[[Any], Any]
     sources: tuple[Path, ...]
     anatomy: Callable[[Any], Anatomy] | None = None
+    extras: bool = False
 
     @cached_property
     def source_hash(self) -> str:

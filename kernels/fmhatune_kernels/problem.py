@@ -1,27 +1,82 @@
 """What is to be computed, as plain data."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-HEAD_SIZES = (64, 128, 256)
+MAX_HEAD_SIZE, HEAD_SIZE_STEP = 256, 8
+HEAD_SIZES = (64, 128, 256)  # the usual ones, which have default configs of their own
 DTYPES = ("bf16", "fp16")
 # Kernels index rows and tiles with signed 32-bit integers, and add offsets to them.
-MAX_LENGTH = 2**30
+MAX_LENGTH = 2**29
 MAX_ROWS = 2**36
+SOFTCAP_RANGE = (1e-6, 1e12)
+
+Window = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Spec:
-    """The part of a problem that is compiled in. The rest is given at launch."""
+    """The part of a problem that is compiled in. The rest, a window's size and a cap's value too, comes at launch."""
 
     hd: int
     dtype: str
     causal: bool
+    window: bool = False
+    softcap: bool = False
+    varlen: bool = False
+
+    @property
+    def has_extras(self) -> bool:
+        return self.window or self.softcap or self.varlen
+
+    @property
+    def usual_hd(self) -> int:
+        """The usual head size that is next above this one, or is this one."""
+        return min(hd for hd in HEAD_SIZES if hd >= self.hd)
+
+    def __str__(self) -> str:
+        extras = [name for name in ("window", "softcap", "varlen") if getattr(self, name)]
+        return ", ".join([f"hd {self.hd}", self.dtype, "causal" if self.causal else "not causal", *extras])
+
+
+def _checked_window(window: Any, causal: bool) -> Window | None:
+    """One spelling for each mask, so that equal problems compare equal."""
+    if window is None:
+        return None
+    sides = list(window) if isinstance(window, tuple | list) else []
+    if len(sides) != 2 or not all(side is None or (type(side) is int and side >= -1) for side in sides):
+        raise ValueError(f"window must be (left, right), each 0 or more, or -1 for no limit, not {window!r}")
+    left, right = (-1 if side is None or side >= MAX_LENGTH else side for side in sides)
+    return None if left == -1 and (causal or right == -1) else (left, 0 if causal else right)
+
+
+def _checked_softcap(softcap: Any) -> float | None:
+    """0 is no cap, as in flash-attn."""
+    number = isinstance(softcap, int | float) and not isinstance(softcap, bool)
+    if softcap is None or (number and softcap == 0):
+        return None
+    if not (number and SOFTCAP_RANGE[0] <= softcap <= SOFTCAP_RANGE[1]):
+        raise ValueError(f"softcap must be a number from {SOFTCAP_RANGE[0]:g} to {SOFTCAP_RANGE[1]:g}, not {softcap!r}")
+    return float(softcap)
+
+
+def _keys_before(rows: int, first: int, keys: int) -> int:
+    """The sum, over the rows, of `first + row` held between 0 and `keys`."""
+
+    def below(end: int) -> int:
+        inside = min(max(end, 0), keys)
+        return inside * (inside - 1) // 2 + max(end - keys, 0) * keys
+
+    return below(first + rows) - below(first)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and values."""
+    """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and values.
+
+    Masks align to the bottom right: the last query faces the last key. In a `window`, a query sees the key that it
+    faces, and so many to the left and the right of it. With `varlen` the batch is packed, and has the `lengths`.
+    """
 
     hd: int
     seq: int
@@ -32,10 +87,13 @@ class Problem:
     dtype: str = "bf16"
     causal: bool = False
     lse: bool = False
+    window: Window | None = None
+    softcap: float | None = None
+    varlen: bool = False
 
     def __post_init__(self) -> None:
-        if self.hd not in HEAD_SIZES:
-            raise ValueError(f"hd {self.hd} is not supported: use {', '.join(map(str, HEAD_SIZES))}")
+        if self.hd % HEAD_SIZE_STEP or not 0 < self.hd <= MAX_HEAD_SIZE:
+            raise ValueError(f"hd {self.hd} is not supported: use a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}")
         for name in ("seq", "seq_k", "batch", "heads", "kv_heads"):
             if not 1 <= getattr(self, name) <= MAX_LENGTH:
                 raise ValueError(f"{name} must be between 1 and {MAX_LENGTH}, not {getattr(self, name)}")
@@ -45,6 +103,10 @@ class Problem:
             raise ValueError(f"dtype {self.dtype!r} is not supported: use {' or '.join(DTYPES)}")
         if self.batch * self.heads * max(self.seq, 64) > MAX_ROWS:
             raise ValueError(f"the shape is too large: batch x heads x seq must not pass {MAX_ROWS}")
+        if self.varlen and self.batch * max(self.seq, self.seq_k, 2**13) > MAX_LENGTH:
+            raise ValueError(f"the shape is too large: a packed batch holds {MAX_LENGTH} tokens and 65536 sequences")
+        object.__setattr__(self, "window", _checked_window(self.window, self.causal))
+        object.__setattr__(self, "softcap", _checked_softcap(self.softcap))
 
     @classmethod
     def of(
@@ -55,9 +117,7 @@ class Problem:
         batch: int | None = None,
         heads: int | None = None,
         kv_heads: int | None = None,
-        dtype: str = "bf16",
-        causal: bool = False,
-        lse: bool = False,
+        **options: Any,
     ) -> "Problem":
         """Fills in what is left out so that there are 16,384 tokens and a model width of 2,048."""
         heads = max(2048 // max(hd, 1), 1) if heads is None else heads
@@ -68,34 +128,52 @@ class Problem:
             batch=max(16384 // max(seq, 1), 1) if batch is None else batch,
             heads=heads,
             kv_heads=heads if kv_heads is None else kv_heads,
-            dtype=dtype,
-            causal=causal,
-            lse=lse,
+            **options,
         )
 
     @property
     def spec(self) -> Spec:
-        return Spec(self.hd, self.dtype, self.causal)
+        return Spec(self.hd, self.dtype, self.causal, self.window is not None, self.softcap is not None, self.varlen)
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Of a packed batch's queries and keys. They fall in even steps from the longest, `seq` and `seq_k`."""
+        return [(self.seq * n // self.batch, self.seq_k * n // self.batch) for n in range(self.batch, 0, -1)]
+
+    @property
+    def reach(self) -> Window:
+        """How far a query sees to the left and the right, with a number even where there is no limit."""
+        left, right = self.window or (-1, 0 if self.causal else -1)
+        return (MAX_LENGTH if left < 0 else left), (MAX_LENGTH if right < 0 else right)
+
+    def _pairs(self, seq: int, seq_k: int) -> int:
+        left, right = self.reach
+        return _keys_before(seq, seq_k - seq + right + 1, seq_k) - _keys_before(seq, seq_k - seq - left, seq_k)
 
     @property
     def pairs(self) -> int:
-        """The unmasked query-key pairs of one head. The causal mask aligns to the bottom right."""
-        if not self.causal:
-            return self.seq * self.seq_k
-        rows = min(self.seq, self.seq_k)
-        return rows * self.seq_k - rows * (rows - 1) // 2
+        """The unmasked query-key pairs of one head of the longest sequence."""
+        return self._pairs(self.seq, self.seq_k)
 
     @property
     def flops(self) -> int:
-        return 4 * self.hd * self.pairs * self.heads * self.batch
+        pairs = sum(self._pairs(*each) for each in self.lengths) if self.varlen else self.pairs * self.batch
+        return 4 * self.hd * self.heads * pairs
 
     @property
     def tensor_bytes(self) -> int:
         """The size of Q, K, V and O together."""
-        return 4 * self.hd * self.batch * (self.seq * self.heads + self.seq_k * self.kv_heads)
+        sequences = self.batch + 1 if self.varlen else 2 * self.batch
+        return 2 * self.hd * sequences * (self.seq * self.heads + self.seq_k * self.kv_heads)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**asdict(self), "window": self.window and list(self.window)}
+
+    def words(self) -> dict[str, str]:
+        """Each part as it is typed, but for the extras that the problem lacks."""
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts["window"] = self.window and "{},{}".format(*self.window)
+        return {name: str(value).lower() for name, value in parts.items() if value or name in ("causal", "lse")}
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={str(value).lower()}" for name, value in asdict(self).items())
+        return " ".join(f"{name}={word}" for name, word in self.words().items())

@@ -35,11 +35,25 @@ def default(arch, hd, dtype="bf16", causal=False):
     return Variant(arch, spec, family_of(arch).default(spec))
 
 
+def with_extras(arch):
+    """Windows, caps, packed batches and odd head sizes, alone and together, some under configs far from the default."""
+    sm90 = arch == "sm90"
+    changes = {
+        Spec(16, "bf16", True): {},
+        Spec(72, "bf16", True): {"o_path": "rmem"} if sm90 else {"ctas": 2},
+        Spec(64, "bf16", True, varlen=True): {},
+        Spec(128, "bf16", True, window=True, softcap=True): {},
+        Spec(40, "fp16", False, window=True): {"schedule": "grid", "p_path": "smem", "tile_n": 64},
+        Spec(152, "fp16", False, window=True, softcap=True, varlen=True): {"ctas": 2, "tile_n": 64},
+    }
+    return [Variant(arch, spec, {**family_of(arch).default(spec), **knobs}) for spec, knobs in changes.items()]
+
+
 @cache
 def gpu_sample(arch):
-    """Each spec's default, then every knob value at every head size."""
+    """Each usual spec's default, then the extras, then every knob value at every usual head size."""
     specs = list(itertools.product(HEAD_SIZES, DTYPES, (False, True)))
-    variants = [default(arch, *spec) for spec in specs]
+    variants = [default(arch, *spec) for spec in specs] + with_extras(arch)
     for hd in HEAD_SIZES:
         variants += covering(arch, [Spec(hd, "bf16", True), Spec(hd, "fp16", False)], seed=hd)
     return variants
@@ -47,4 +61,4 @@ def gpu_sample(arch):
 
 def name(variant):
     spec = variant.spec
-    return "-".join(map(str, [spec.hd, spec.dtype, "causal" if spec.causal else "full", *variant.config.values()]))
+    return "-".join([*str(spec).replace(" ", "_").split(",_"), *map(str, variant.config.values())])

@@ -6,14 +6,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
+from fmhatune_kernels.device.sequences import Sequences, Tile, locate, slots
+
 # The K and V of the heads that run together should stay in the L2, of which one SM reaches half directly.
 _L2_SHARE = 20 * 2**20
-
-
-class Tile(NamedTuple):
-    row: Int32
-    head: Int32
-    batch: Int32
 
 
 class Extent(NamedTuple):
@@ -28,10 +24,10 @@ class Extent(NamedTuple):
     by_group: cute.FastDivmodDivisor
 
 
-def measure(q: cute.Tensor, k: cute.Tensor, tile_m: int) -> Extent:
+def measure(q: cute.Tensor, k: cute.Tensor, queries: Sequences, tile_m: int) -> Extent:
     batch, seq, heads, hd = q.shape
     _, seq_k, kv_heads, _ = k.shape
-    tiles_per_head = (seq + tile_m - 1) // tile_m
+    tiles_per_head = (seq + tile_m - 1) // tile_m if queries.starts is None else slots(queries, tile_m)
     group = heads // kv_heads
     cached_kv_heads = cutlass.max(Int32(_L2_SHARE // (Int64(seq_k) * hd * 4)), 1)
     return Extent(
@@ -55,6 +51,7 @@ class Scheduler:
     """
 
     extent: Extent
+    queries: Sequences
     tile_m: int
     causal: bool
     persistent: bool
@@ -89,7 +86,7 @@ class Scheduler:
         return share((tiles + 1) >> 1) + share(tiles >> 1) if self._paired else share(tiles)
 
     def tile(self, turn: Int32) -> Tile:
-        """This block's tile number `turn`."""
+        """This block's tile number `turn`. A whole warp asks."""
         block, blocks = self._place()
         if self._paired:
             flat_head, index = self._long_then_short(2 * (block + (turn >> 1) * blocks) + (turn & 1))
@@ -98,7 +95,10 @@ class Scheduler:
         else:
             flat_head, index = divmod(block + turn * blocks, self.extent.by_tiles_per_head)
         batch, head = divmod(flat_head, self.extent.by_heads)
-        return Tile(index * self.tile_m, head, batch)
+        if self.queries.starts is None:
+            return Tile(index * self.tile_m, head, batch)
+        row, batch = locate(self.queries, index, self.tile_m)
+        return Tile(row, head, batch)
 
     def kv_head(self, tile: Tile) -> Int32:
         return tile.head // self.extent.by_group

@@ -9,7 +9,6 @@ from functools import reduce
 import cutlass
 from cutlass import Boolean, Float32, cute
 
-LOG2_E = math.log2(math.e)
 _LN_2 = math.log(2)
 # A row's reference starts finite, so that masked scores give exp2(-inf) = 0 and never -inf minus -inf.
 _FLOOR = -3.0e38

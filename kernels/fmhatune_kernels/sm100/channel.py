@@ -1,8 +1,8 @@
 """Channels whose ends are copies, products or warps, in one thread block or across a pair.
 
 Products and tensor-memory accesses are asynchronous. The PTX manual orders them across threads only with a tcgen05
-fence on each side of the barrier, so the fences are part of every signal and wait here. In a pair, the first block
-issues the products: it hears from both blocks, and tells both.
+fence on each side of the barrier, so the fences are part of the signals and waits about S, P and O. In a pair, the
+first block issues the products: it hears from both blocks, and tells both.
 """
 
 from dataclasses import dataclass
@@ -47,7 +47,8 @@ def fence_shared_for_products(ctas: int) -> None:
 class Channel:
     """Both ends count the items that have passed; an item's number gives its slot and its phase.
 
-    `ctas` blocks take part. `fenced` says that the slots are in tensor memory, or that a product reads them.
+    `ctas` blocks take part. `fenced` says that both ends may work on tensor memory. Before a product, the fence after
+    the last wait covers those for Q, K and V too.
     """
 
     barriers: cute.Pointer
@@ -73,14 +74,14 @@ class Channel:
             cute.arch.mbarrier_init(self.barriers + slot, fill)
             cute.arch.mbarrier_init(self.barriers + self.stages + slot, free)
 
-    def _wait(self, barrier: cute.Pointer, parity: Uint32) -> None:
+    def _wait(self, barrier: cute.Pointer, parity: Uint32, fence: bool = True) -> None:
         bounded_wait(barrier, parity, "cluster" if self.ctas > 1 else "cta")
-        if self.fenced:
+        if self.fenced and fence:
             fence_after_sync()
 
-    def acquire(self, item: Int32) -> None:
+    def acquire(self, item: Int32, fence: bool = True) -> None:
         """The producer waits until the item's slot is free. On the first lap it is."""
-        self._wait(self._empty(item), self._lap(item) ^ 1)
+        self._wait(self._empty(item), self._lap(item) ^ 1, fence)
 
     def wait(self, item: Int32) -> None:
         """The consumer waits until the item has arrived."""
@@ -89,7 +90,7 @@ class Channel:
     def drain(self, items: Int32) -> None:
         """The producer waits for its last items to be released, so that no signal reaches a block that has exited."""
         for ahead in range(self.stages):
-            self.acquire(items + ahead)
+            self.acquire(items + ahead, fence=False)
 
     def expect(self, item: Int32, size: int) -> None:
         """The first block's producer announces that each block will copy `size` bytes."""

@@ -32,7 +32,7 @@ def _receive(block: Block, seat: Seat, tile: int, step: Int32) -> Float32:
 @cute.jit
 def _scale_output(block: Block, seat: Seat, tile: Any, factor: Float32) -> None:
     output = as_matrix(block.o(tile))
-    for chunk in cutlass.range(block.plan.spec.hd // CHUNK, unroll=1):
+    for chunk in cutlass.range(block.plan.width // CHUNK, unroll=1):
         values = rows.load(output, seat.warp, chunk, CHUNK)
         rows.await_loads()
         rows.scale(values, factor)
@@ -55,7 +55,7 @@ def correct(block: Block, seat: Seat) -> None:
     step = Int32(0)
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
         work = block.scheduler.tile(turn)
-        for _ in cutlass.range(block.mask.blocks(work.row) - 1, unroll=1):
+        for _ in cutlass.range(block.mask(work).blocks - 1, unroll=1):
             for tile in cutlass.range_constexpr(block.plan.tiles):
                 rescale(block, seat, tile, step, _receive(block, seat, tile, step))
             step += 1

@@ -10,7 +10,7 @@ _POLYNOMIAL = 5.5  # instructions in place of one exponential
 
 
 def _work(plan: Plan) -> Work:
-    config, hd = plan.config, plan.spec.hd
+    config, hd = plan.config, plan.width
     scores, by_polynomial = config.tile_m * config.tile_n, config.tile_m * 2 * plan.poly_pairs
     # The maximum, the scaling, the sum and the rounding each take two scores at a time.
     arithmetic = 2 * scores + _POLYNOMIAL * by_polynomial + config.tile_m * (_BOOKKEEPING + hd / 2 * (not plan.lazy))

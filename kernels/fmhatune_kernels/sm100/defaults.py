@@ -30,4 +30,4 @@ _UNMASKED_128: Config = {"ctas": 2, "poly_percent": 18}
 
 def default_config(spec: Spec) -> Config:
     unmasked = _UNMASKED_128 if spec.hd == 128 and not spec.causal else {}
-    return {**_COMMON, **_BY_HEAD_SIZE[spec.hd], **unmasked}
+    return {**_COMMON, **_BY_HEAD_SIZE[spec.usual_hd], **unmasked}

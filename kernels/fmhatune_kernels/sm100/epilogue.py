@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.sm100 import rows
 from fmhatune_kernels.sm100.layouts import as_matrix
 from fmhatune_kernels.sm100.plan import CHUNK, SLAB, WARP, WARPS
@@ -40,11 +40,11 @@ def _send_slab(block: Block, slab: cute.Tensor, at: Tile, index: Int32) -> None:
 
 @cute.jit
 def store_output(block: Block, seat: Seat, work: Tile, tile: Any, last_step: Int32, inverse: Float32) -> None:
-    start = block.queries(work, tile)
+    start = block.queries_for_tma(work, tile)
     at = start._replace(row=start.row + seat.warp * WARP)
     slab = block.box("O", seat.warpgroup * WARPS + seat.warp)
     block.channel("O", tile).wait(last_step)
-    for index in cutlass.range(block.plan.spec.hd // SLAB, unroll=1):
+    for index in cutlass.range(block.plan.width // SLAB, unroll=1):
         _fill_slab(slab, as_matrix(block.o(tile)), seat, index, inverse)
         _send_slab(block, slab, at, index)
     block.channel("O", tile).release(last_step)
@@ -52,6 +52,7 @@ def store_output(block: Block, seat: Seat, work: Tile, tile: Any, last_step: Int
 
 @cute.jit
 def store_lse(block: Block, seat: Seat, work: Tile, tile: Any, value: Float32) -> None:
-    row, lse = block.queries(work, tile).row + seat.row, block.arguments.lse
-    if (block.arguments.store_lse != 0) & (row < block.arguments.seq):
-        lse[work.batch, work.head, row] = value
+    at, end = block.arguments.lengths.queries.in_tensor(block.queries(work, tile))
+    row, lse = at.row + seat.row, block.arguments.lse
+    if (block.arguments.store_lse != 0) & (row < end):
+        lse[at.batch, at.head, row] = value

@@ -8,12 +8,15 @@ from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device import scheduler
+from fmhatune_kernels.device.mask import lengths_of
+from fmhatune_kernels.device.scaling import scaling_of
+from fmhatune_kernels.device.sequences import tma_view
+from fmhatune_kernels.device.signature import Given, entry_point
 from fmhatune_kernels.sm100 import correction, epilogue, load, mma, softmax
 from fmhatune_kernels.sm100.channel import fence_after_sync, fence_before_sync
 from fmhatune_kernels.sm100.layouts import cta_group
 from fmhatune_kernels.sm100.plan import ROWS, WARPS, Plan
 from fmhatune_kernels.sm100.storage import Arguments, Block, Mapped, Seat, box_layout, make_scheduler
-from fmhatune_kernels.sm100.weights import LOG2_E
 
 
 def _prepare(block: Block) -> None:
@@ -66,7 +69,8 @@ def _take_roles(block: Block, warp: Int32) -> None:
     if warpgroup < plan.softmax_warpgroups:
         _set_registers(plan, plan.config.softmax_registers)
         softmax.compute_weights(block, Seat(warpgroup, place, row))
-        epilogue.await_slab()
+        if const_expr(not plan.has_correction):
+            epilogue.await_slab()
     elif warpgroup == plan.warpgroups - 1:
         _set_registers(plan, plan.issue_registers)
         _issue(block, place)
@@ -96,7 +100,7 @@ def _run(block: Block) -> None:
 
 
 def _map(plan: Plan, name: str, op: Any, tensor: cute.Tensor) -> Mapped:
-    by_head = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 3, 2, 0]))
+    by_head = tma_view(tensor, plan.spec.varlen, plan.width)
     layout = box_layout(plan, name)
     box = (cute.size(layout, mode=[0]), cute.size(layout, mode=[1]))
     atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, layout, box)
@@ -108,34 +112,22 @@ def generate(plan: Plan) -> Any:
     def attention(arguments: Arguments) -> None:
         _run(Block.create(plan, arguments))
 
-    @cute.jit
-    def fwd(
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        o: cute.Tensor,
-        lse: cute.Tensor,
-        scale: Float32,
-        store_lse: Int32,
-        sm_count: Int32,
-        stream: Any,
-    ) -> None:
-        fetch = cpasync.CopyBulkTensorTileG2SOp(cta_group(plan.ctas))
+    def launch(given: Given, stream: Any) -> None:
+        fetch, lengths = cpasync.CopyBulkTensorTileG2SOp(cta_group(plan.ctas)), lengths_of(plan.spec, given)
         arguments = Arguments(
-            q=_map(plan, "Q", fetch, q),
-            k=_map(plan, "K", fetch, k),
-            v=_map(plan, "V", fetch, v),
-            o=_map(plan, "O", cpasync.CopyBulkTensorTileS2GOp(), o),
-            lse=lse,
-            scale_log2=scale * LOG2_E,
-            store_lse=store_lse,
-            seq=q.shape[1],
-            seq_k=k.shape[1],
-            extent=scheduler.measure(q, k, plan.span),
+            q=_map(plan, "Q", fetch, given.q),
+            k=_map(plan, "K", fetch, given.k),
+            v=_map(plan, "V", fetch, given.v),
+            o=_map(plan, "O", cpasync.CopyBulkTensorTileS2GOp(), given.o),
+            lse=given.lse,
+            scaling=scaling_of(plan.spec, given),
+            store_lse=given.store_lse,
+            lengths=lengths,
+            extent=scheduler.measure(given.q, given.k, lengths.queries, plan.span),
         )
-        resident = cutlass.max(sm_count // plan.ctas, 1) * plan.blocks_per_sm
+        resident = cutlass.max(given.sm_count // plan.ctas, 1) * plan.blocks_per_sm
         attention(arguments).launch(
-            grid=(make_scheduler(plan, arguments.extent).grid(resident) * plan.ctas, 1, 1),
+            grid=(make_scheduler(plan, arguments).grid(resident) * plan.ctas, 1, 1),
             block=(plan.threads, 1, 1),
             cluster=(plan.ctas, 1, 1) if plan.ctas > 1 else None,
             smem=plan.smem_bytes,
@@ -143,4 +135,4 @@ def generate(plan: Plan) -> Any:
             stream=stream,
         )
 
-    return fwd
+    return entry_point(plan.spec, launch)

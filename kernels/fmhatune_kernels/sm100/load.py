@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, const_expr, cute
 
-from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.sm100.storage import Block, Mapped
 
 
@@ -19,8 +19,14 @@ def _load(block: Block, name: cutlass.Constexpr, mapped: Mapped, at: Tile, colum
     cute.copy(mapped.atom, far, near, tma_bar_ptr=channel.full(item))
 
 
-def _keys(block: Block, work: Tile, index: Int32) -> Tile:
-    return Tile(index * block.plan.config.tile_n, block.scheduler.kv_head(work), work.batch)
+def _first_keys(block: Block, work: Tile) -> Tile:
+    return block.arguments.lengths.keys.for_tma(
+        Tile(block.mask(work).origin, block.scheduler.kv_head(work), work.batch)
+    )
+
+
+def _keys(block: Block, first: Tile, index: Int32) -> Tile:
+    return first._replace(row=first.row + index * block.plan.config.tile_n)
 
 
 def _load_keys(block: Block, at: Tile, step: Int32) -> None:
@@ -31,18 +37,18 @@ def _load_keys(block: Block, at: Tile, step: Int32) -> None:
 
 def _load_values(block: Block, at: Tile, step: Int32) -> None:
     """Each block of a pair takes half of the columns."""
-    _load(block, "V", block.arguments.v, at, block.rank * (block.plan.spec.hd // 2), 0, step)
+    _load(block, "V", block.arguments.v, at, block.rank * (block.plan.width // 2), 0, step)
 
 
 def _load_queries(block: Block, work: Tile, turn: Int32) -> None:
     for tile in range(block.plan.tiles):
-        _load(block, "Q", block.arguments.q, block.queries(work, tile), 0, tile, turn)
+        _load(block, "Q", block.arguments.q, block.queries_for_tma(work, tile), 0, tile, turn)
 
 
 def _prefetch_queries(block: Block, work: Tile) -> None:
     """Q's only slot frees just before it is needed again: too late for a trip to device memory."""
     for tile in range(block.plan.tiles):
-        _, far = block.arguments.q.ends(block.queries(work, tile), 0, block.box("Q", tile))
+        _, far = block.arguments.q.ends(block.queries_for_tma(work, tile), 0, block.box("Q", tile))
         cute.prefetch(block.arguments.q.atom, far)
 
 
@@ -51,11 +57,11 @@ def load_queries_and_keys(block: Block) -> None:
     step, turns = Int32(0), block.scheduler.count()
     for turn in cutlass.range(turns, unroll=1):
         work = block.scheduler.tile(turn)
-        blocks = block.mask.blocks(work.row)
+        blocks, first = block.mask(work).blocks, _first_keys(block, work)
         if const_expr(block.plan.persistent):
             _prefetch_queries(block, work)
         for done in cutlass.range(blocks, unroll=1):
-            _load_keys(block, _keys(block, work, blocks - 1 - done), step)
+            _load_keys(block, _keys(block, first, blocks - 1 - done), step)
             if done == 0:
                 _load_queries(block, work, turn)
             step += 1
@@ -69,8 +75,8 @@ def load_values(block: Block) -> None:
     step = Int32(0)
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
         work = block.scheduler.tile(turn)
-        blocks = block.mask.blocks(work.row)
+        blocks, first = block.mask(work).blocks, _first_keys(block, work)
         for done in cutlass.range(blocks, unroll=1):
-            _load_values(block, _keys(block, work, blocks - 1 - done), step)
+            _load_values(block, _keys(block, first, blocks - 1 - done), step)
             step += 1
     block.channel("V").drain(step)

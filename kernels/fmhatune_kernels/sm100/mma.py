@@ -29,7 +29,7 @@ def _multiply_scores(block: Block, tile: cutlass.Constexpr, turn: Int32, step: I
 def issue_scores(block: Block) -> None:
     step = Int32(0)
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks = block.mask.blocks(block.scheduler.tile(turn).row)
+        blocks = block.mask(block.scheduler.tile(turn)).blocks
         for done in cutlass.range(blocks, unroll=1):
             block.channel("K").wait(step)
             for tile in cutlass.range_constexpr(block.plan.tiles):
@@ -44,7 +44,7 @@ def issue_scores(block: Block) -> None:
 def _multiply_output(block: Block, tile: int, step: Int32, accumulate: Boolean) -> None:
     product = output_product(block.plan)
     weights, output = block.channel("P", tile), block.channel("O", tile)
-    output.acquire(step)
+    output.acquire(step, fence=False)  # The next wait's serves both.
     weights.wait(step)
     v = block.shared("V", block.channel("V").slot(step), product.b_layout())
     product.issue(block.o(tile), block.p(tile, step), v, accumulate)
@@ -59,7 +59,7 @@ def _multiply_output(block: Block, tile: int, step: Int32, accumulate: Boolean) 
 def issue_output(block: Block) -> None:
     step = Int32(0)
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks = block.mask.blocks(block.scheduler.tile(turn).row)
+        blocks = block.mask(block.scheduler.tile(turn)).blocks
         for done in cutlass.range(blocks, unroll=1):
             block.channel("V").wait(step)
             for tile in cutlass.range_constexpr(block.plan.tiles):

@@ -41,6 +41,11 @@ class Plan:
     spec: Spec
     config: Config
 
+    @property
+    def width(self) -> int:
+        """The head size, padded with zeros to whole slabs."""
+        return -(-self.spec.hd // SLAB) * SLAB
+
     # Who does what.
 
     @property
@@ -135,7 +140,7 @@ class Plan:
     def p_in_s(self) -> bool:
         """Whether each P overwrites the first half of the S that it came from, for want of columns of its own."""
         config = self.config
-        apart = self.spec.hd + config.s_buffers * config.tile_n + config.p_buffers * config.tile_n // 2
+        apart = self.width + config.s_buffers * config.tile_n + config.p_buffers * config.tile_n // 2
         return self.p_in_tmem and self.tiles * apart > TMEM_COLUMNS
 
     @property
@@ -145,7 +150,7 @@ class Plan:
         own_p = config.p_buffers if self.p_in_tmem and not self.p_in_s else 0
         return regions.pack(
             [
-                ("O", self.spec.hd, self.tiles),
+                ("O", self.width, self.tiles),
                 ("S", config.tile_n, self.tiles * config.s_buffers),
                 ("P", config.tile_n // 2, self.tiles * own_p),
             ]
@@ -180,7 +185,7 @@ class Plan:
     @property
     def smem(self) -> tuple[Region, ...]:
         """Every tile's size is a multiple of 1,024 bytes, the period of the widest swizzle."""
-        config, row_bytes = self.config, self.spec.hd * ELEMENT_BYTES
+        config, row_bytes = self.config, self.width * ELEMENT_BYTES
         writers = 1 if self.has_correction else self.softmax_warpgroups
         return regions.pack(
             [

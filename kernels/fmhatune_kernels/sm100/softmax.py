@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.sm100 import correction, epilogue, rows, weights
 from fmhatune_kernels.sm100.channel import fence_shared_for_products
 from fmhatune_kernels.sm100.layouts import as_matrix
-from fmhatune_kernels.sm100.plan import CHUNK, Plan
+from fmhatune_kernels.sm100.plan import CHUNK, ROWS, Plan
 from fmhatune_kernels.sm100.storage import Block, Seat
 
 
@@ -18,7 +18,8 @@ class _Task(NamedTuple):
 
     tile: Any
     row: weights.Row
-    keys: Int32  # how many the row sees
+    visible: Int32  # where the row's keys end
+    passed: Any  # where they start, in a window
 
 
 class _Step(NamedTuple):
@@ -38,9 +39,11 @@ def _read_scores(block: Block, seat: Seat, task: _Task, step: _Step, chunks: ran
     matrix = as_matrix(block.s(task.tile, step.number))
     scores = [rows.load(matrix, seat.warp, chunk, CHUNK) for chunk in chunks]
     rows.await_loads()
-    if step.masked:
-        for chunk, values in zip(chunks, scores, strict=True):
-            weights.hide(values, task.keys - step.first_key - chunk * CHUNK)
+    for chunk, values in zip(chunks, scores, strict=True):
+        block.arguments.scaling.cap(values)
+        if step.masked:
+            first = step.first_key + chunk * CHUNK
+            weights.hide(values, task.visible - first, None if task.passed is None else task.passed - first)
     return scores
 
 
@@ -99,8 +102,9 @@ def _take_step(block: Block, seat: Seat, task: _Task, step: _Step) -> None:
 
 
 def _start(block: Block, seat: Seat, work: Tile, tile: Any) -> _Task:
-    row = weights.Row.start(block.plan, block.arguments.scale_log2)
-    return _Task(tile, row, block.mask.visible(block.queries(work, tile).row + seat.row))
+    mask, place = block.mask(work), block.queries(work, tile).row + seat.row
+    row = weights.Row.start(block.plan, block.arguments.scaling.to_log2)
+    return _Task(tile, row, mask.visible(place), mask.passed(place) if block.plan.spec.window else None)
 
 
 def _finish(block: Block, seat: Seat, work: Tile, task: _Task, last_step: Int32) -> None:
@@ -121,17 +125,27 @@ def _take_steps(block: Block, seat: Seat, tasks: list[_Task], step: _Step) -> No
         _take_step(block, seat, task, step)
 
 
+def _span(block: Block, work: Tile, tasks: list[_Task]) -> tuple[Int32, Int32, Int32 | int]:
+    """The key blocks. Those from `edge` to just before `clear` need no mask."""
+    mask, (first, last) = block.mask(work), (block.queries(work, task.tile).row for task in (tasks[0], tasks[-1]))
+    clear = cutlass.min(mask.clear_blocks(first), mask.blocks - 1)
+    edge = cutlass.min(mask.edge_blocks(last + ROWS - 1), clear) if block.plan.spec.window else 0
+    return mask.blocks, clear, edge
+
+
 @cute.jit
 def _compute_tiles(block: Block, seat: Seat, work: Tile, before: Int32) -> Int32:
-    """Key blocks come from the last to the first, so those that need the mask come first. Gives their number."""
+    """Key blocks come from the last to the first, so those on the diagonal come first. Gives their number."""
     tile_n = block.plan.config.tile_n
     tasks = [_start(block, seat, work, tile) for tile in _own_tiles(block.plan, seat)]
-    blocks = block.mask.blocks(work.row)
-    masked = cutlass.max(blocks - block.mask.clear_blocks(block.queries(work, tasks[0].tile).row), 1)
-    for done in cutlass.range(masked, unroll=1):
+    blocks, clear, edge = _span(block, work, tasks)
+    for done in cutlass.range(blocks - clear, unroll=1):
         _take_steps(block, seat, tasks, _Step(before + done, (blocks - 1 - done) * tile_n, True, done == 0))
-    for number in cutlass.range(before + masked, before + blocks, unroll=1):
+    for number in cutlass.range(before + blocks - clear, before + blocks - edge, unroll=1):
         _take_steps(block, seat, tasks, _Step(number, Int32(0), False, False))
+    if const_expr(block.plan.spec.window):
+        for done in cutlass.range(blocks - edge, blocks, unroll=1):
+            _take_steps(block, seat, tasks, _Step(before + done, (blocks - 1 - done) * tile_n, True, False))
     for which in cutlass.range_constexpr(len(tasks)):
         _finish(block, seat, work, tasks[which], before + blocks - 1)
     return blocks

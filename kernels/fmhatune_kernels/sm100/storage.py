@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.nvgpu import cpasync, tcgen05
 
-from fmhatune_kernels.device.mask import Mask
-from fmhatune_kernels.device.scheduler import Extent, Scheduler, Tile
+from fmhatune_kernels.device.mask import Lengths, Mask
+from fmhatune_kernels.device.scaling import Scaling
+from fmhatune_kernels.device.scheduler import Extent, Scheduler
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.sm100.channel import Channel
 from fmhatune_kernels.sm100.layouts import Product, as_matrix, in_smem, in_tmem
@@ -36,10 +38,9 @@ class Arguments(NamedTuple):
     v: Mapped
     o: Mapped
     lse: cute.Tensor
-    scale_log2: Float32
+    scaling: Scaling
     store_lse: Int32
-    seq: Int32
-    seq_k: Int32
+    lengths: Lengths
     extent: Extent
 
 
@@ -52,11 +53,11 @@ class Seat(NamedTuple):
 
 
 def score_product(plan: Plan) -> Product:
-    return Product.of_scores(element_type(plan.spec), plan.spec.hd, plan.config.tile_n, plan.ctas)
+    return Product.of_scores(element_type(plan.spec), plan.width, plan.config.tile_n, plan.ctas)
 
 
 def output_product(plan: Plan) -> Product:
-    return Product.of_output(element_type(plan.spec), plan.spec.hd, plan.config.tile_n, plan.ctas, plan.p_in_tmem)
+    return Product.of_output(element_type(plan.spec), plan.width, plan.config.tile_n, plan.ctas, plan.p_in_tmem)
 
 
 def box_layout(plan: Plan, name: str) -> cute.ComposedLayout:
@@ -69,10 +70,10 @@ def box_layout(plan: Plan, name: str) -> cute.ComposedLayout:
     return as_matrix(score_product(plan).a_layout() if name == "Q" else score_product(plan).b_layout())
 
 
-def make_scheduler(plan: Plan, extent: Extent) -> Scheduler:
+def make_scheduler(plan: Plan, arguments: Arguments) -> Scheduler:
     """The plain grid takes even causal tiles in their natural order."""
     balanced = plan.spec.causal and plan.config.schedule != "grid"
-    return Scheduler(extent, plan.span, balanced, plan.persistent, plan.ctas)
+    return Scheduler(arguments.extent, arguments.lengths.queries, plan.span, balanced, plan.persistent, plan.ctas)
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,10 @@ class Block:
 
     @property
     def scheduler(self) -> Scheduler:
-        return make_scheduler(self.plan, self.arguments.extent)
+        return make_scheduler(self.plan, self.arguments)
 
-    @property
-    def mask(self) -> Mask:
-        plan = self.plan
-        return Mask(self.arguments.seq, self.arguments.seq_k, plan.spec.causal, plan.span, plan.config.tile_n)
+    def mask(self, work: Tile) -> Mask:
+        return Mask.of(self.plan.spec, self.arguments.lengths, work, self.plan.span, self.plan.config.tile_n)
 
     @property
     def rank(self) -> Int32:
@@ -105,6 +104,9 @@ class Block:
     def queries(self, work: Tile, tile: Any) -> Tile:
         """Where this block's rows of a tile start."""
         return work._replace(row=work.row + (tile * self.plan.ctas + self.rank) * ROWS)
+
+    def queries_for_tma(self, work: Tile, tile: Any) -> Tile:
+        return self.arguments.lengths.queries.for_tma(self.queries(work, tile))
 
     def address(self, name: str, index: Any = 0) -> cute.Pointer:
         region = self.plan.bytes(name)
@@ -149,4 +151,4 @@ class Block:
         barriers = cute.recast_ptr(self.address("barriers", before + tile * stages), dtype=Int64)
         if name == "factors":
             return Channel(barriers, stages, fenced=False)
-        return Channel(barriers, stages, self.plan.ctas)
+        return Channel(barriers, stages, self.plan.ctas, fenced=name in ("S", "P", "O"))

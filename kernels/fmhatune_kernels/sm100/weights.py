@@ -12,7 +12,6 @@ from fmhatune_kernels.sm100.plan import CHUNK, Plan
 
 Pair = tuple[Float32, Float32]
 
-LOG2_E = math.log2(math.e)
 # A row's reference starts finite, so that masked scores give exp2(-inf) = 0 and never -inf minus -inf.
 _FLOOR = -3.0e38
 # A lazy reference may trail the maximum by this much. Weights then reach 256, which fp16 holds.
@@ -50,10 +49,14 @@ def _takes_polynomial(plan: Plan, pair: int) -> bool:
     return (pair + 1) * plan.poly_pairs // pairs > pair * plan.poly_pairs // pairs
 
 
-def hide(scores: cute.Tensor, visible: Int32) -> None:
-    """Masks a chunk from column `visible` on. Tests of one word's bits compile to a few moves into predicates."""
-    hidden = cutlass.min(cutlass.max(CHUNK - visible, 0), CHUNK)
-    bits = Uint32(cutlass.select_(hidden == CHUNK, Uint32(0), Uint32(0xFFFFFFFF) >> Uint32(hidden)))
+def _bits_below(column: Int32) -> Uint32:
+    above = cutlass.min(cutlass.max(CHUNK - column, 0), CHUNK)
+    return Uint32(cutlass.select_(above == CHUNK, Uint32(0), Uint32(0xFFFFFFFF) >> Uint32(above)))
+
+
+def hide(scores: cute.Tensor, visible: Int32, passed: Int32 | None) -> None:
+    """Masks a chunk before column `passed` and from `visible` on. Tests of a word's bits compile to a few moves."""
+    bits = _bits_below(visible) if passed is None else _bits_below(visible) & ~_bits_below(passed)
     for column in range(CHUNK):
         seen = (bits & Uint32(1 << column)) != 0
         scores[column] = Float32(cutlass.select_(seen, scores[column], Float32(-math.inf)))

@@ -25,4 +25,5 @@ FAMILY = Family(
     generate=_generate,
     sources=kernel_sources(Path(__file__).parent),
     anatomy=anatomy,
+    extras=True,
 )

@@ -9,7 +9,8 @@ from cutlass import Boolean, Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode
 from cutlass.cute.nvgpu.warpgroup import wait_group
 
-from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.mask import Mask
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.device.softmax import Softmax, overflowed, scale_rows
 from fmhatune_kernels.sm90 import epilogue, fragments
@@ -37,7 +38,7 @@ class Consumer:
 
     def __init__(self, block: Block, warpgroup: Int32) -> None:
         plan, config = block.plan, block.plan.config
-        element, hd = element_type(plan.spec), plan.spec.hd
+        element, hd = element_type(plan.spec), plan.width
         self.block, self.plan, self.config, self.warpgroup = block, plan, config, warpgroup
         self.q_channel, self.k_channel, self.v_channel = (
             block.q_channel(warpgroup),
@@ -61,10 +62,15 @@ class Consumer:
         else:
             self.p_operand = fragments.describe_a(self.pv, block.p_tile(warpgroup))
         rows = cute.size(by_rows(self.s), mode=[0])
-        self.softmax = Softmax.create(block.arguments.scale_log2, rows, LANES_PER_ROW, config.rescale == "lazy")
+        self.softmax = Softmax.create(block.arguments.scaling.to_log2, rows, LANES_PER_ROW, config.rescale == "lazy")
 
-    def rows_at(self, turn: Int32) -> Tile:
-        return self.block.rows_at(self.warpgroup, turn)
+    def view(self, turn: Int32) -> tuple[Mask, Int32]:
+        """A tile's mask, and this warpgroup's first row."""
+        tile = self.block.tile(turn)
+        return self.block.mask(tile), self.block.share(self.warpgroup, tile).row
+
+    def destination(self, turn: Int32) -> tuple[Tile, Int32]:
+        return self.block.arguments.lengths.queries.in_tensor(self.block.share(self.warpgroup, self.block.tile(turn)))
 
     def take_turn(self) -> None:
         if self.plan.pingpong:
@@ -103,13 +109,16 @@ class Consumer:
         wait_group(0)
         self.v_channel.release(step)
 
-    def mask_scores(self, first_row: Int32, key_block: Int32) -> None:
+    def mask_scores(self, mask: Mask, first_row: Int32, key_block: Int32) -> None:
         scores = by_rows(self.s)
         first_column = key_block * self.config.tile_n + 2 * fragments.lane_in_row()
         for row in range(self.softmax.rows):
-            limit = self.block.mask.visible(first_row + fragments.row_of(row)) - first_column
+            limit = mask.visible(first_row + fragments.row_of(row)) - first_column
+            passed = mask.passed(first_row + fragments.row_of(row)) - first_column if self.plan.spec.window else None
             for column in range(cute.size(scores, mode=[1])):
                 seen = limit > fragments.column_of(column)
+                if passed is not None:
+                    seen &= passed <= fragments.column_of(column)
                 scores[row, column] = Float32(cutlass.select_(seen, scores[row, column], -Float32.inf))
 
     def rescale_output(self) -> None:
@@ -135,13 +144,13 @@ class Consumer:
         """Stores the tile's LSE, and returns what its rows of O must be multiplied by."""
         arguments = self.block.arguments
         normalisers, lse = self.softmax.finish()
-        when(arguments.store_lse != 0, lambda: epilogue.store_lse(arguments.lse, self.rows_at(turn), lse))
+        when(arguments.store_lse != 0, lambda: epilogue.store_lse(arguments.lse, *self.destination(turn), lse))
         return normalisers
 
     def store_output(self, turn: Int32, normalisers: list[Float32]) -> None:
         scale_rows(by_rows(self.o), normalisers)
         if self.config.o_path == "rmem":
-            epilogue.store_output(self.block.arguments.output, self.rows_at(turn), self.o)
+            epilogue.store_output(self.block.arguments.output, *self.destination(turn), self.o)
             return
         tile = self.block.q_tiles(self.warpgroup)[None, None, self.q_channel.slot(turn)]
         fragments.write_tile(self.pv, fragments.rounded(self.o, tile.element_type), tile)
@@ -194,9 +203,12 @@ def _speculate(c: Consumer, step: Int32) -> None:
 
 
 def _first_softmax(c: Consumer, turn: Int32, step: Int32) -> None:
-    mask, key_block, first_row = c.block.mask, c.block.key_blocks(turn) - 1, c.rows_at(turn).row
+    mask, first_row = c.view(turn)
+    key_block = mask.blocks - 1
     c.release_keys(turn, step, key_block, first=True)
-    when(key_block >= mask.clear_blocks(first_row), lambda: c.mask_scores(first_row, key_block))
+    c.block.arguments.scaling.cap(c.s)
+    masked = c.plan.spec.window or key_block >= mask.clear_blocks(first_row)
+    when(masked, lambda: c.mask_scores(mask, first_row, key_block))
     c.softmax.absorb(by_rows(c.s), first=True)
 
 
@@ -217,8 +229,9 @@ def _begin(c: Consumer) -> None:
 def _advance(c: Consumer, turn: Int32, step: Int32, key_block: Int32, accumulate: Boolean, masked: bool) -> None:
     _multiply(c, turn, step, accumulate)
     c.release_keys(turn, step, key_block, first=False)
+    c.block.arguments.scaling.cap(c.s)
     if masked:
-        c.mask_scores(c.rows_at(turn).row, key_block)
+        c.mask_scores(*c.view(turn), key_block)
     if c.plan.speculative and not masked:
         _speculate(c, step)
         return
@@ -249,28 +262,35 @@ def _end(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
     c.store_output(turn, normalisers)
 
 
-def _span(c: Consumer, turn: Int32) -> tuple[Int32, Int32]:
-    """How many key blocks a tile has after its first, and how many of those need no mask."""
-    left = c.block.key_blocks(turn) - 1
-    return left, cutlass.min(c.block.mask.clear_blocks(c.rows_at(turn).row), left)
+def _span(c: Consumer, turn: Int32) -> tuple[Int32, Int32, Int32 | int]:
+    """A tile's key blocks after the one that it starts with. Those from `edge` to just before `clear` need no mask."""
+    mask, first_row = c.view(turn)
+    left = mask.blocks - 1
+    clear = cutlass.min(mask.clear_blocks(first_row), left)
+    edge = cutlass.min(mask.edge_blocks(first_row + c.plan.rows - 1), clear) if c.plan.spec.window else 0
+    return left, clear, edge
 
 
 @cute.jit
 def consume(block: Block, warpgroup: Int32) -> None:
-    """Key blocks come last to first, so those that need a mask lead. A tile's first P V overwrites O."""
+    """Key blocks come last to first, so those on the diagonal lead. A tile's first P V overwrites O."""
     c = Consumer(block, warpgroup)
     count = block.scheduler.count()
     _begin(c)
     step = tile_start = Int32(1)
     for turn in cutlass.range(count, unroll=1):
-        left, clear = _span(c, turn)
-        if const_expr(block.plan.spec.causal):
+        left, clear, edge = _span(c, turn)
+        if const_expr(block.plan.spec.causal or block.plan.spec.window):
             for done in cutlass.range(left - clear, unroll=1):
                 _advance(c, turn, step, left - 1 - done, step != tile_start, masked=True)
                 step += 1
-        for done in cutlass.range(clear, unroll=1):
+        for done in cutlass.range(clear - edge, unroll=1):
             _advance(c, turn, step, clear - 1 - done, step != tile_start, masked=False)
             step += 1
+        if const_expr(block.plan.spec.window):
+            for done in cutlass.range(edge, unroll=1):
+                _advance(c, turn, step, edge - 1 - done, step != tile_start, masked=True)
+                step += 1
         if const_expr(block.plan.persistent):  # noqa: SIM102
             if turn + 1 < count:
                 _change_tile(c, turn + 1, step, step != tile_start)

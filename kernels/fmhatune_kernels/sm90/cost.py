@@ -9,7 +9,7 @@ _BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, cou
 
 
 def _work(plan: Plan) -> Work:
-    config, hd = plan.config, plan.spec.hd
+    config, hd = plan.config, plan.width
     scores, slabs = config.tile_m * config.tile_n, config.tile_m // MMA_ROWS
     # A score is scaled, summed and, with its neighbour, rounded. Only speculation spares it the maximum.
     arithmetic = scores * (2.5 if plan.speculative else 3.5) + plan.warpgroups * WARPGROUP * _BOOKKEEPING

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.sm90.fragments import by_rows, lane_in_row, rounded, row_of
 
 
 @cute.jit
-def store_lse(lse: cute.Tensor, at: Tile, values: Sequence[Float32]) -> None:
+def store_lse(lse: cute.Tensor, at: Tile, end: Int32, values: Sequence[Float32]) -> None:
     for index in cutlass.range_constexpr(len(values)):
         row = at.row + row_of(index)
-        if (lane_in_row() == 0) & (row < lse.shape[2]):
+        if (lane_in_row() == 0) & (row < end):
             lse[at.batch, at.head, row] = values[index]
 
 
@@ -35,12 +35,16 @@ def _gather_fours(row: cute.Tensor) -> cute.Tensor:
 
 
 @cute.jit
-def store_output(output: cute.Tensor, at: Tile, fragment: cute.Tensor) -> None:
+def store_output(output: cute.Tensor, at: Tile, end: Int32, fragment: cute.Tensor) -> None:
     rows = by_rows(rounded(fragment, output.element_type))
     first_four = (lane_in_row() & 1) * 2 + (lane_in_row() >> 1)
     for index in cutlass.range_constexpr(cute.size(rows, mode=[0])):
         fours = _gather_fours(rows[index, None])
         row = at.row + row_of(index)
-        if row < output.shape[1]:
+        if row < end:
             start = cute.recast_ptr(output[at.batch, row, at.head, None].iterator, dtype=Int64) + first_four
-            cute.autovec_copy(fours, cute.make_tensor(start, cute.make_layout(cute.size(fours), stride=4)))
+            for group in cutlass.range_constexpr(output.shape[3] // 16):
+                (start + 4 * group).store(fours[group])
+            if cutlass.const_expr(output.shape[3] % 16 != 0):  # noqa: SIM102
+                if first_four < 2:
+                    (start + 4 * (output.shape[3] // 16)).store(fours[output.shape[3] // 16])

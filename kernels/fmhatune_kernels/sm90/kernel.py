@@ -3,11 +3,14 @@
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, const_expr, cute
+from cutlass import const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device import scheduler
-from fmhatune_kernels.device.softmax import LOG2_E
+from fmhatune_kernels.device.mask import lengths_of
+from fmhatune_kernels.device.scaling import scaling_of
+from fmhatune_kernels.device.sequences import tma_view
+from fmhatune_kernels.device.signature import Given, entry_point
 from fmhatune_kernels.sm90.consumer import consume
 from fmhatune_kernels.sm90.plan import Plan
 from fmhatune_kernels.sm90.producer import serve_consumer, stream_keys_and_values
@@ -57,8 +60,8 @@ def _take_roles(block: Block) -> None:
 
 
 def _map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, ctas: int = 1) -> Mapped:
-    by_head = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 3, 2, 0]))
-    box = (rows, plan.spec.hd)
+    by_head = tma_view(tensor, plan.spec.varlen, plan.width)
+    box = (rows, plan.width)
     atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, tile_layout(plan, *box), box, num_multicast=ctas)
     return Mapped(atom, coordinates)
 
@@ -70,42 +73,32 @@ def generate(plan: Plan) -> Any:
     def attention(arguments: Arguments) -> None:
         _take_roles(Block.create(plan, arguments))
 
-    @cute.jit
-    def fwd(
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        o: cute.Tensor,
-        lse: cute.Tensor,
-        scale: Float32,
-        store_lse: Int32,
-        sm_count: Int32,
-        stream: Any,
-    ) -> None:
+    def launch(given: Given, stream: Any) -> None:
         load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-        share = cpasync.CopyBulkTensorTileG2SMulticastOp() if const_expr(config.ctas > 1) else load
-        extent = scheduler.measure(q, k, plan.span)
+        share = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.ctas > 1 else load
+        lengths = lengths_of(plan.spec, given)
+        extent = scheduler.measure(given.q, given.k, lengths.queries, plan.span)
         arguments = Arguments(
-            q=_map(plan, load, q, plan.rows),
-            k=_map(plan, share, k, config.tile_n, config.ctas),
-            v=_map(plan, share, v, config.tile_n, config.ctas),
-            o=_map(plan, store, o, plan.rows),
-            output=o,
-            lse=lse,
-            scale_log2=scale * LOG2_E,
-            store_lse=store_lse,
-            seq_k=k.shape[1],
-            overhang=overhang(plan, q.shape[1], extent),
+            q=_map(plan, load, given.q, plan.rows),
+            k=_map(plan, share, given.k, config.tile_n, config.ctas),
+            v=_map(plan, share, given.v, config.tile_n, config.ctas),
+            o=_map(plan, store, given.o, plan.rows),
+            output=given.o,
+            lse=given.lse,
+            scaling=scaling_of(plan.spec, given),
+            store_lse=given.store_lse,
+            lengths=lengths,
+            overhang=overhang(plan, lengths.queries.rows, extent),
             extent=extent,
         )
-        resident_clusters = cutlass.max(sm_count * plan.blocks_per_sm // config.ctas, 1)
+        resident_clusters = cutlass.max(given.sm_count * plan.blocks_per_sm // config.ctas, 1)
         attention(arguments).launch(
-            grid=(scheduler_of(plan, extent).grid(resident_clusters) * config.ctas, 1, 1),
-            cluster=(config.ctas, 1, 1) if const_expr(config.ctas > 1) else None,
+            grid=(scheduler_of(plan, arguments).grid(resident_clusters) * config.ctas, 1, 1),
+            cluster=(config.ctas, 1, 1) if config.ctas > 1 else None,
             block=(plan.threads, 1, 1),
             smem=plan.smem_bytes,
             min_blocks_per_mp=plan.max_blocks_per_sm,
             stream=stream,
         )
 
-    return fwd
+    return entry_point(plan.spec, launch)

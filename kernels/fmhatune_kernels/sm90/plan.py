@@ -27,6 +27,11 @@ class Plan:
     config: Config
 
     @property
+    def width(self) -> int:
+        """The head size, padded with zeros to whole rows of a 64-byte swizzle."""
+        return -(-self.spec.hd // 32) * 32
+
+    @property
     def warpgroups(self) -> int:
         """Consumers. One more warpgroup moves data."""
         return LAYOUTS[self.config.thread_layout][0]
@@ -67,11 +72,11 @@ class Plan:
 
     @property
     def kv_bytes(self) -> int:
-        return self.config.tile_n * self.spec.hd * ELEMENT_BYTES
+        return self.config.tile_n * self.width * ELEMENT_BYTES
 
     @property
     def q_bytes(self) -> int:
-        return self.rows * self.spec.hd * ELEMENT_BYTES
+        return self.rows * self.width * ELEMENT_BYTES
 
     @property
     def p_bytes(self) -> int:
@@ -105,7 +110,7 @@ class Plan:
     @property
     def wide(self) -> bool:
         """ptxas holds each instruction to the registers at launch, and 128 leave room for 192 columns of a product."""
-        return max(self.spec.hd, self.config.tile_n) > 192
+        return max(self.width, self.config.tile_n) > 192
 
     @property
     def reallocates(self) -> bool:
@@ -132,7 +137,7 @@ class Plan:
     @property
     def needed_registers(self) -> int:
         """What a consumer thread holds at once. Unless S or the last P is still needed, P takes S's place."""
-        config, hd = self.config, self.spec.hd
+        config, hd = self.config, self.width
         p = config.tile_n // 4 if self.speculative or (config.p_path == "rmem" and config.overlap) else 0
         q = hd // 4 if config.q_path == "rmem" else 0
         return self.rows // MMA_ROWS * (hd // 2 + config.tile_n // 2 + p + q) + WORKING_REGISTERS

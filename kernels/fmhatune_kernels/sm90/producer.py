@@ -7,7 +7,7 @@ from cutlass import Int16, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device.channel import Channel
-from fmhatune_kernels.device.scheduler import Tile
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.sm90.storage import Block, Mapped
 
 
@@ -37,10 +37,12 @@ def _load_values(block: Block, at: Tile, step: Int32) -> None:
     _load_block(block, block.arguments.v, at, block.v_tiles(), block.v_channel(), step)
 
 
-def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Int32, Int32]:
-    """A tile's number of key blocks, its KV head and its batch."""
-    tile = block.scheduler.tile(turn)
-    return block.key_blocks(turn), block.scheduler.kv_head(tile), tile.batch
+def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Tile]:
+    """A tile's number of key blocks, and where the first lies."""
+    mask = block.mask(tile := block.tile(turn))
+    return mask.blocks, block.arguments.lengths.keys.for_tma(
+        Tile(mask.origin, block.scheduler.kv_head(tile), tile.batch)
+    )
 
 
 def _drain(block: Block, steps: Int32) -> None:
@@ -55,9 +57,9 @@ def stream_keys_and_values(block: Block) -> None:
     step = Int32(0)
     before = Tile(Int32(0), Int32(0), Int32(0))
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks, head, batch = _keys_of(block, turn)
+        blocks, first = _keys_of(block, turn)
         for done in cutlass.range(blocks, unroll=1):
-            at = Tile((blocks - 1 - done) * block.plan.config.tile_n, head, batch)
+            at = Tile(first.row + (blocks - 1 - done) * block.plan.config.tile_n, first.head, first.batch)
             _load_keys(block, at, step)
             if step > 0:
                 _load_values(block, before, step - 1)
@@ -67,20 +69,24 @@ def stream_keys_and_values(block: Block) -> None:
     _drain(block, step)
 
 
+def _queries_of(block: Block, warpgroup: Int32, turn: Int32) -> Tile:
+    return block.arguments.lengths.queries.for_tma(block.share(warpgroup, block.tile(turn)))
+
+
 def _load_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
     q, channel = block.arguments.q, block.q_channel(warpgroup)
-    near, far = _ends(q, block.rows_at(warpgroup, turn), block.q_tiles(warpgroup), channel.slot(turn))
+    near, far = _ends(q, _queries_of(block, warpgroup, turn), block.q_tiles(warpgroup), channel.slot(turn))
     cute.copy(q.atom, far, near, tma_bar_ptr=channel.expect(turn, block.plan.q_bytes))
 
 
 def _prefetch_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
-    _, far = _ends(block.arguments.q, block.rows_at(warpgroup, turn), block.q_tiles(warpgroup), Int32(0))
+    _, far = _ends(block.arguments.q, _queries_of(block, warpgroup, turn), block.q_tiles(warpgroup), Int32(0))
     cute.prefetch(block.arguments.q.atom, far)
 
 
 def _store_output(block: Block, warpgroup: Int32, turn: Int32) -> None:
     slot = block.q_channel(warpgroup).slot(turn)
-    near, far = _ends(block.arguments.o, block.rows_at(warpgroup, turn), block.q_tiles(warpgroup), slot)
+    near, far = _ends(block.arguments.o, _queries_of(block, warpgroup, turn), block.q_tiles(warpgroup), slot)
     cute.copy(block.arguments.o.atom, near, far)
     cute.arch.cp_async_bulk_commit_group()
     cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import AddressSpace, Float32, Int32, Int64, Uint8, cute, select_
+from cutlass import AddressSpace, Int32, Int64, Uint8, cute, select_
 from cutlass.cute.nvgpu.warpgroup import SmemLayoutAtomKind, make_smem_layout_atom
 
 from fmhatune_kernels.device.channel import Channel
-from fmhatune_kernels.device.mask import Mask
-from fmhatune_kernels.device.scheduler import Extent, Scheduler, Tile
+from fmhatune_kernels.device.mask import Lengths, Mask
+from fmhatune_kernels.device.scaling import Scaling
+from fmhatune_kernels.device.scheduler import Extent, Scheduler
+from fmhatune_kernels.device.sequences import Tile
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.sm90.plan import Plan
 
@@ -29,9 +31,9 @@ class Arguments(NamedTuple):
     o: Mapped
     output: cute.Tensor
     lse: cute.Tensor
-    scale_log2: Float32
+    scaling: Scaling
     store_lse: Int32
-    seq_k: Int32
+    lengths: Lengths
     overhang: Int32
     extent: Extent
 
@@ -43,8 +45,10 @@ def tile_layout(plan: Plan, *shape: int) -> cute.ComposedLayout:
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
 
 
-def scheduler_of(plan: Plan, extent: Extent) -> Scheduler:
-    return Scheduler(extent, plan.span, plan.spec.causal, plan.persistent, plan.config.ctas)
+def scheduler_of(plan: Plan, arguments: Arguments) -> Scheduler:
+    return Scheduler(
+        arguments.extent, arguments.lengths.queries, plan.span, plan.spec.causal, plan.persistent, plan.config.ctas
+    )
 
 
 def overhang(plan: Plan, seq: Int32, extent: Extent) -> Int32:
@@ -69,29 +73,30 @@ class Block:
 
     @property
     def scheduler(self) -> Scheduler:
-        return scheduler_of(self.plan, self.arguments.extent)
+        return scheduler_of(self.plan, self.arguments)
 
     @property
     def rank(self) -> Any:
         """In the cluster."""
         return cute.arch.block_idx()[0] & 1 if self.plan.config.ctas > 1 else 0
 
-    def key_blocks(self, turn: Int32) -> Int32:
-        return self.mask.blocks(self.scheduler.tile(turn).row - self.arguments.overhang * self.plan.spec.causal)
+    @property
+    def _overhangs(self) -> bool:
+        return self.plan.spec.causal and not self.plan.spec.varlen
 
-    def rows_at(self, warpgroup: Int32, turn: Int32) -> Tile:
+    def tile(self, turn: Int32) -> Tile:
+        tile = self.scheduler.tile(turn)
+        return tile._replace(row=tile.row - self.arguments.overhang) if self._overhangs else tile
+
+    def share(self, warpgroup: Int32, tile: Tile) -> Tile:
         """A consumer's share of a tile. One that lies before the first row is put past the last, where TMA clips it."""
-        plan, tile = self.plan, self.scheduler.tile(turn)
-        row = tile.row + self.rank * plan.config.tile_m + warpgroup * plan.rows
-        if plan.spec.causal:
-            row -= self.arguments.overhang
-            row = Int32(select_(row < 0, self.arguments.output.shape[1], row))
+        row = tile.row + self.rank * self.plan.config.tile_m + warpgroup * self.plan.rows
+        if self._overhangs:
+            row = Int32(select_(row < 0, self.arguments.lengths.queries.rows, row))
         return tile._replace(row=row)
 
-    @property
-    def mask(self) -> Mask:
-        plan, seq = self.plan, self.arguments.output.shape[1]
-        return Mask(seq, self.arguments.seq_k, plan.spec.causal, plan.span, plan.config.tile_n)
+    def mask(self, tile: Tile) -> Mask:
+        return Mask.of(self.plan.spec, self.arguments.lengths, tile, self.plan.span, self.plan.config.tile_n)
 
     def _tiles(self, offset: Any, *shape: int) -> cute.Tensor:
         layout = tile_layout(self.plan, *shape)
@@ -99,15 +104,15 @@ class Block:
         return cute.make_tensor(cute.recast_ptr(start, layout.inner, element_type(self.plan.spec)), layout.outer)
 
     def k_tiles(self) -> cute.Tensor:
-        return self._tiles(0, self.plan.config.tile_n, self.plan.spec.hd, self.plan.config.kv_stages)
+        return self._tiles(0, self.plan.config.tile_n, self.plan.width, self.plan.config.kv_stages)
 
     def v_tiles(self) -> cute.Tensor:
-        return self._tiles(self.plan.v_offset, self.plan.config.tile_n, self.plan.spec.hd, self.plan.config.kv_stages)
+        return self._tiles(self.plan.v_offset, self.plan.config.tile_n, self.plan.width, self.plan.config.kv_stages)
 
     def q_tiles(self, warpgroup: Int32) -> cute.Tensor:
         plan = self.plan
         offset = plan.q_offset + warpgroup * (plan.q_stages * plan.q_bytes)
-        return self._tiles(offset, plan.rows, plan.spec.hd, plan.q_stages)
+        return self._tiles(offset, plan.rows, plan.width, plan.q_stages)
 
     def p_tile(self, warpgroup: Int32) -> cute.Tensor:
         plan = self.plan

@@ -94,10 +94,10 @@ class Compiler:
         return read_artifact(folder)
 
     def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
-        if not (release := machine.installed("flash-attn-4")):
+        parts = {**problem.to_json(), "dtype": {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]}
+        if parts.pop("varlen") or not (release := machine.installed("flash-attn-4")):
             return None
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]
-        spec = fa4_build.Fa4Spec(arch=arch, **{**problem.to_json(), "dtype": dtype})
+        spec = fa4_build.Fa4Spec(arch=arch, **parts)
         folder = cache.entry("fa4", asdict(spec), release, self.dsl_version)
         if not cache.is_whole(folder):
             cache.publish(folder, lambda scratch: fa4_build.build(spec, scratch))

@@ -8,11 +8,26 @@ import torch
 from fmhatune.check.cases import Case, make_inputs
 from fmhatune.check.compare import compare_output, lse_complaint
 from fmhatune.check.guarded import Guarded
-from fmhatune.check.reference import reference
+from fmhatune.check.reference import Reference, end_to_end, reference
 from fmhatune.records import Verdict
 from fmhatune.runtime.call import Call, Fault, Kernel
 
 _FLOAT64_UP_TO = 2**24  # scores
+
+
+def right_answer(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
+    problem = case.problem
+    small = problem.batch * problem.heads * problem.seq * problem.seq_k <= _FLOAT64_UP_TO
+    precision, scale = torch.float64 if small else torch.float32, case.softmax_scale
+
+    def answer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
+        return reference(q, k, v, problem.causal, scale, precision, window=problem.window, softcap=problem.softcap)
+
+    if not problem.varlen:
+        return answer(q, k, v)
+    queries, keys = case.starts
+    parts = (tensor.tensor_split(starts[1:-1], 1) for tensor, starts in ((q, queries), (k, keys), (v, keys)))
+    return end_to_end([answer(*sequence) for sequence in zip(*parts, strict=True)])
 
 
 class Exam:
@@ -27,11 +42,10 @@ class Exam:
         self._pristine = [guarded.bits.clone() for guarded in self._inputs]
         q, k, v = (guarded.tensor for guarded in self._inputs)
         self._o = Guarded(q.shape, q.dtype, device, case.strided)
-        self._lse = Guarded((problem.batch, problem.heads, problem.seq), torch.float32, device)
-        small = problem.batch * problem.heads * problem.seq * problem.seq_k <= _FLOAT64_UP_TO
-        precision = torch.float64 if small else torch.float32
-        self._expected = reference(q, k, v, problem.causal, case.softmax_scale, precision)
-        self.call = Call(q, k, v, self._o.tensor, self._lse.tensor, case.softmax_scale, problem.lse, case.sm_count)
+        self._lse = Guarded((q.shape[0], problem.heads, q.shape[1]), torch.float32, device)
+        self._expected = right_answer(case, q, k, v)
+        options = (case.softmax_scale, problem.lse, case.sm_count, case.extras(device))
+        self.call = Call(q, k, v, self._o.tensor, self._lse.tensor, *options)
 
     def _run(self, kernel: Kernel) -> None:
         self._o.wipe()

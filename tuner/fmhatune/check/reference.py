@@ -1,6 +1,6 @@
 """Attention by its definition, sharing nothing with the kernels, in chunks so that long sequences fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,20 +35,29 @@ def reference(
     scale: float,
     precision: torch.dtype = torch.float32,
     chunk_scores: int = _CHUNK_SCORES,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
 ) -> Reference:
     (batch, seq, heads, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
-    o = q.new_empty(q.shape, dtype=precision)
-    lse = q.new_empty((batch, heads, seq), dtype=precision)
-    plain_error = q.new_empty((batch, seq, heads), dtype=precision)
+    o = q.new_zeros(q.shape, dtype=precision)
+    lse = q.new_full((batch, heads, seq), -torch.inf, dtype=precision)
+    plain_error = q.new_zeros((batch, seq, heads), dtype=precision)
+    if not (seq and seq_k):
+        return Reference(o, lse, plain_error)
+    left, right = window or (-1, -1)
     kv_head = torch.arange(heads, device=q.device) // (heads // kv_heads)
-    last_key = torch.arange(seq, device=q.device) + (seq_k - seq)
+    faced_key = torch.arange(seq, device=q.device) + (seq_k - seq)
     key = torch.arange(seq_k, device=q.device)
     # With few queries a chunk's copies of K and V outweigh its scores.
     for b, h, rows in _chunks(batch, heads, max(seq, hd), max(seq_k, hd), chunk_scores):
         keys, values = (x[b][:, :, kv_head[h]].transpose(1, 2).to(precision) for x in (k, v))
         scores = (q[b, rows, h].transpose(1, 2).to(precision) @ keys.mT).mul_(scale)
-        if causal:
-            scores.masked_fill_(key > last_key[rows, None], -torch.inf)
+        if softcap:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        if causal or right >= 0:
+            scores.masked_fill_(key > faced_key[rows, None] + (0 if causal else right), -torch.inf)
+        if left >= 0:
+            scores.masked_fill_(key < faced_key[rows, None] - left, -torch.inf)
         peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
         weights = scores.sub_(peak).exp_()
         total = weights.sum(-1, keepdim=True)
@@ -59,3 +68,9 @@ def reference(
         lse[b, h, rows] = (peak + total.log()).squeeze(-1)
         plain_error[b, rows, h] = (plain - exact).norm(dim=-1).transpose(1, 2)
     return Reference(o, lse, plain_error)
+
+
+def end_to_end(parts: Sequence[Reference]) -> Reference:
+    """That of a packed batch, from those of its sequences."""
+    o, lse, plain_error = zip(*((part.o, part.lse, part.plain_error) for part in parts), strict=True)
+    return Reference(torch.cat(o, 1), torch.cat(lse, 2), torch.cat(plain_error, 1))

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from fmhatune import emulator
-from fmhatune.check.cases import Case, hard_cases, make_inputs
+from fmhatune.check.cases import Case, hard_cases, make_inputs, problem_for
 from fmhatune.check.gate import Gate
 from fmhatune.records import Verdict
 from fmhatune.runtime.call import Call
@@ -22,15 +22,16 @@ _NO_WAITING = 2  # the seed at which asynchronous work finishes at once
 def _call(problem: Problem) -> Call:
     case = Case("the problem", problem)
     q, k, v = make_inputs(case, _CPU)
-    lse = torch.full((problem.batch, problem.heads, problem.seq), torch.nan)
-    return Call(q, k, v, torch.full_like(q, torch.nan), lse, case.softmax_scale, problem.lse)
+    lse = torch.full((q.shape[0], problem.heads, q.shape[1]), torch.nan)
+    return Call(q, k, v, torch.full_like(q, torch.nan), lse, case.softmax_scale, problem.lse, None, case.extras(_CPU))
 
 
 def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
     """One step's: the counts for one tile over many keys, less those over fewer."""
     span, totals = kernel.rows * kernel.ctas, []
     for steps in (_FEW_STEPS, _FEW_STEPS + _MORE_STEPS):
-        problem = Problem(spec.hd, span, (span // kernel.keys + steps) * kernel.keys, 1, 1, 1, spec.dtype, spec.causal)
+        keys = (span // kernel.keys + steps) * kernel.keys
+        problem = problem_for(spec, span, keys, window=(keys, 0), softcap=30.0)
         totals.append(emulator.run(capture(folder, _call(problem)), seed=_NO_WAITING).counts.totals())
     step = {unit: (totals[1][unit] - totals[0][unit]) / _MORE_STEPS / kernel.ctas for unit in totals[0]}
     step["shared_bytes"] += kernel.chip.shared_bytes * step["bank_conflicts"]

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Fa4Spec:
     dtype: str = "bfloat16"
     causal: bool = False
     lse: bool = False
+    window: Sequence[int] | None = None
+    softcap: float | None = None
     allow_two_cta: bool = True
     sm_count: int | None = None  # Caps a persistent grid. By default, that of an H200 or a B200.
 
@@ -76,6 +78,7 @@ def _slot(value: Any) -> Any:
     """An optional argument as call.json holds it. Plain attention leaves all but a few sizes unset."""
     if isinstance(value, tuple):
         return [_slot(item) for item in value]
+    value = getattr(value, "value", value)  # The DSL's integers wrap Python's.
     if value is None or isinstance(value, int):
         return value
     raise UsageError(f"flash-attn-4 wants an argument of type {type(value).__name__}, which a peer cannot pass")
@@ -115,7 +118,9 @@ def _compile(spec: Fa4Spec) -> tuple[Any, tuple[Any, ...]]:
         dtype = getattr(torch, spec.dtype)
         q = torch.empty(spec.batch, spec.seq, spec.heads, spec.hd, dtype=dtype, device="cuda")
         k = torch.empty(spec.batch, spec.seq_k, spec.kv_heads, spec.hd, dtype=dtype, device="cuda")
-        interface._flash_attn_fwd(q, k, torch.empty_like(k), causal=spec.causal, return_lse=spec.lse)
+        left, right = (None if side < 0 else side for side in spec.window or (-1, -1))
+        extras = {"window_size_left": left, "window_size_right": right, "softcap": spec.softcap}
+        interface._flash_attn_fwd(q, k, torch.empty_like(k), causal=spec.causal, return_lse=spec.lse, **extras)
     if len(compiled) != 1:
         raise UsageError(f"flash-attn-4 takes {len(compiled)} kernels for this problem, not one")
     return compiled[0]

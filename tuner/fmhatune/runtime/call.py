@@ -6,8 +6,23 @@ from typing import Any, NamedTuple
 import torch
 
 from fmhatune.records import Status
+from fmhatune_kernels.problem import Problem
 
-TENSOR_NAMES = ("q", "k", "v", "o", "lse")
+TENSOR_NAMES = ("q", "k", "v", "o", "lse", "starts_q", "starts_k")
+
+
+class Extras(NamedTuple):
+    """Of a kernel with a window, a soft cap or a packed batch. It ignores those of the three that it lacks."""
+
+    left: int
+    right: int
+    softcap: float
+    starts_q: torch.Tensor | None = None
+    starts_k: torch.Tensor | None = None
+
+
+def extras_of(problem: Problem, *starts: torch.Tensor) -> Extras | None:
+    return Extras(*problem.reach, problem.softcap or 1.0, *starts) if problem.spec.has_extras else None
 
 
 class Call(NamedTuple):
@@ -21,11 +36,13 @@ class Call(NamedTuple):
     scale: float
     store_lse: bool
     sm_count: int | None = None
+    extras: Extras | None = None
 
     def arguments(self, device_sm_count: int) -> list[Any]:
         """In the order of `fmhatune_kernels.device.signature`."""
         operands = map(_with_regular_strides, (self.q, self.k, self.v, self.o))
-        return [*operands, self.lse, self.scale, int(self.store_lse), self.sm_count or device_sm_count]
+        scalars = (self.scale, int(self.store_lse), self.sm_count or device_sm_count)
+        return [*operands, self.lse, *scalars, *(self.extras or ())]
 
 
 # A kernel writes the call's O, or returns one that it made itself.

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 import fmhatune.emulator as emulator
 from fmhatune.records import Status
 from fmhatune.runtime.call import TENSOR_NAMES, Call, Fault
@@ -19,7 +21,8 @@ _STATUS: dict[str, Status] = {
 
 
 def capture(folder: Path, call: Call) -> emulator.Launch:
-    return emulator.capture(folder, call.arguments(_SM_COUNT), TENSOR_NAMES)
+    arguments = call.arguments(_SM_COUNT)
+    return emulator.capture(folder, arguments, TENSOR_NAMES[: sum(map(torch.is_tensor, arguments))])
 
 
 class EmulatedKernel:
