@@ -15,8 +15,8 @@ from fmhatune.build.bundle import Bundle
 from fmhatune.check.cases import Case, make_inputs
 from fmhatune.errors import UsageError
 from fmhatune.records import Variant
+from fmhatune.runtime.arguments import make_call
 from fmhatune.runtime.emulated import EmulatedKernel
-from fmhatune.runtime.functional import make_call
 from fmhatune.runtime.library import GpuKernel
 from fmhatune_kernels.problem import DTYPES, HEAD_SIZES, Problem, Spec
 

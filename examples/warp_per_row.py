@@ -26,6 +26,8 @@ class Plan:
 
 
 def plan(spec: Spec, config: Config) -> Plan:
+    if spec.hd % WARP:
+        raise Illegal("head size: each lane needs the same share", f"hd {spec.hd}")
     if int(config["unroll"]) * spec.hd > 512:
         raise Illegal("registers: too many keys at once", f"unroll {config['unroll']} at hd {spec.hd}")
     return Plan(spec, int(config["warps"]), int(config["unroll"]))

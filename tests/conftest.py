@@ -38,6 +38,19 @@ def compiler():
         yield supply
 
 
+@pytest.fixture(scope="session")
+def supply(request):
+    """The GPU tests' kernels."""
+    with closing(open_supply(request.config.getoption("bundle"))) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def bundle_flags(request):
+    bundle = request.config.getoption("bundle")
+    return ["--bundle", bundle] if bundle else []
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(machine, "cards", lambda: ())

@@ -24,6 +24,10 @@ class Work(NamedTuple):
     shared_bytes: float
     global_bytes: float
 
+    def capped(self, scores: float) -> "Work":
+        """With a soft cap, whose tanh takes two special functions and some arithmetic."""
+        return self._replace(exp=self.exp + 2 * scores, arithmetic=self.arithmetic + 9 * scores)
+
 
 class Anatomy(NamedTuple):
     chip: Chip

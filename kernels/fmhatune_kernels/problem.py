@@ -1,6 +1,6 @@
 """What is to be computed, as plain data."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields
 from typing import Any
 
 MAX_HEAD_SIZE, HEAD_SIZE_STEP = 256, 8
@@ -39,7 +39,7 @@ class Spec:
         return ", ".join([f"hd {self.hd}", self.dtype, "causal" if self.causal else "not causal", *extras])
 
 
-def _checked_window(window: Any, causal: bool) -> Window | None:
+def checked_window(window: Any, causal: bool) -> Window | None:
     """One spelling for each mask, so that equal problems compare equal."""
     if window is None:
         return None
@@ -50,7 +50,7 @@ def _checked_window(window: Any, causal: bool) -> Window | None:
     return None if left == -1 and (causal or right == -1) else (left, 0 if causal else right)
 
 
-def _checked_softcap(softcap: Any) -> float | None:
+def checked_softcap(softcap: Any) -> float | None:
     """0 is no cap, as in flash-attn."""
     number = isinstance(softcap, int | float) and not isinstance(softcap, bool)
     if softcap is None or (number and softcap == 0):
@@ -105,8 +105,8 @@ class Problem:
             raise ValueError(f"the shape is too large: batch x heads x seq must not pass {MAX_ROWS}")
         if self.varlen and self.batch * max(self.seq, self.seq_k, 2**13) > MAX_LENGTH:
             raise ValueError(f"the shape is too large: a packed batch holds {MAX_LENGTH} tokens and 65536 sequences")
-        object.__setattr__(self, "window", _checked_window(self.window, self.causal))
-        object.__setattr__(self, "softcap", _checked_softcap(self.softcap))
+        object.__setattr__(self, "window", checked_window(self.window, self.causal))
+        object.__setattr__(self, "softcap", checked_softcap(self.softcap))
 
     @classmethod
     def of(
@@ -165,6 +165,11 @@ class Problem:
         """The size of Q, K, V and O together."""
         sequences = self.batch + 1 if self.varlen else 2 * self.batch
         return 2 * self.hd * sequences * (self.seq * self.heads + self.seq_k * self.kv_heads)
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """For sorting."""
+        return astuple(self.spec), self.seq, self.seq_k, self.batch, self.heads, str(self)
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "window": self.window and list(self.window)}

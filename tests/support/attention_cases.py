@@ -7,14 +7,14 @@ import math
 
 import torch
 
-from fmhatune.runtime.functional import make_call, problem_of
+from fmhatune.runtime.arguments import Options, make_call, problem_of
 
 
 def attention_by(kernel_for):
     """An `attend` from a function that gives the kernel for a spec."""
 
     def attend(q, k, v, causal=False):
-        problem = problem_of(q, k, v, causal, lse=True)
+        problem = problem_of(q, k, v, Options(causal, lse=True))
         call = make_call(problem, q, k, v, None)
         assert [t.data_ptr() for t in call[:3]] == [t.data_ptr() for t in (q, k, v)], "an input was copied"
         kernel_for(problem.spec)(call)

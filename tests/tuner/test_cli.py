@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fmhatune.cli import parsing
+from fmhatune import parsing
 
 PROBLEM = "--hd 64 --seq 4k"
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

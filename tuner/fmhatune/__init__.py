@@ -5,16 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fmhatune.api import results, tune
-    from fmhatune.runtime.functional import emulate
+    from fmhatune.runtime.emulate import emulate
+    from fmhatune.runtime.hugging_face import register_transformers
+    from fmhatune.runtime.operator import attention, attention_varlen, load
 
 __version__ = "0.1.0"
-__all__ = ["emulate", "results", "tune"]
+__all__ = ["attention", "attention_varlen", "emulate", "load", "register_transformers", "results", "tune"]
 
 # Imported on first use, so that the command line starts without torch and a call of a kernel loads no database.
-_HOMES = {"emulate": "fmhatune.runtime.functional", "results": "fmhatune.api", "tune": "fmhatune.api"}
+_HOMES = {
+    **dict.fromkeys(("attention", "attention_varlen", "load"), "fmhatune.runtime.operator"),
+    **dict.fromkeys(("results", "tune"), "fmhatune.api"),
+    "emulate": "fmhatune.runtime.emulate",
+    "register_transformers": "fmhatune.runtime.hugging_face",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fmhatune' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value

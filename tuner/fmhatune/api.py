@@ -56,7 +56,7 @@ def tune(
     db: Path | str = "results.db",
     **shape: Any,
 ) -> Outcome:
-    """Does what `tune fmha` does. `shape` takes seq_k, batch, heads, kv_heads, dtype, causal and lse."""
+    """Does what `tune fmha` does. `shape` takes the other problem flags, such as `kv_heads` and `window`."""
     problem, store = Problem.of(hd, seq, **shape), Store(db)
     if (trials is not None and trials < 1) or (seconds is not None and seconds <= 0):
         raise UsageError("trials and seconds must be more than 0")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -46,18 +47,17 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
 @lru_cache(maxsize=1024)
 def _steps(problem: Problem, span: int, keys: int) -> tuple[float, int]:
     """The key blocks of an average tile and of the longest. A few hundred tiles stand for them all."""
-    longest = math.ceil(problem.seq_k / keys)
-    if not problem.causal:
-        return longest, longest
-    tiles = math.ceil(problem.seq / span)
-    some = range(0, tiles, math.ceil(tiles / 256))
-    return sum(max(math.ceil((problem.seq_k - back * span) / keys), 1) for back in some) / len(some), longest
+    tiles, (left, right) = math.ceil(problem.seq / span), problem.reach
+    ends = [problem.seq_k - back * span for back in range(0, tiles, math.ceil(tiles / 256))]
+    steps = [max(math.ceil((min(end + right, problem.seq_k) - max(end - span - left, 0)) / keys), 1) for end in ends]
+    packing = problem.flops / replace(problem, varlen=False).flops
+    return packing * sum(steps) / len(steps), max(steps)
 
 
 def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
     span, step = kernel.rows * kernel.ctas, _step(kernel, spill_bytes, k)
     mean, longest = _steps(problem, span, kernel.keys)
-    edges = max(span / kernel.keys, 1) if problem.causal else 1
+    edges = max(span / kernel.keys * (2 if problem.window else problem.causal), 1)
     extra = k.edge * edges * step + (k.tile if kernel.persistent else k.block)
     tiles = problem.batch * problem.heads * math.ceil(problem.seq / span)
     rounds = tiles / (kernel.chip.sms * kernel.blocks_per_sm // kernel.ctas)

@@ -16,6 +16,12 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fmhatune"
 
 
+def shipped(folder: str) -> Path:
+    """A folder at the top of the project. A wheel has its copy inside the package."""
+    package = Path(__file__).parent
+    return package / "shipped" / folder if (package / "shipped").is_dir() else package.parents[1] / folder
+
+
 def is_sqlite(path: Path) -> bool:
     magic = b"SQLite format 3\0"
     try:

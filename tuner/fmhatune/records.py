@@ -145,7 +145,8 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            **asdict(self.study),
+            **vars(self.study),
+            "problem": self.study.problem.to_json(),
             "config": dict(self.config),
             "status": self.status,
             "evidence": self.evidence,

@@ -58,6 +58,11 @@ def knobs_of(family: Family) -> dict[str, tuple[Value, ...]]:
     return {knob.name: knob.values for knob in family.knobs}
 
 
+def _require_support(family: Family, spec: Spec) -> None:
+    if spec.has_extras and not family.extras:
+        raise UsageError("the generator takes no window, soft cap or packed batch, unless it sets extras=True")
+
+
 @dataclass(frozen=True)
 class Space:
     """`points` are the legal configs, as values in the order of `knobs`. `centre` need not be among them."""
@@ -69,6 +74,7 @@ class Space:
 
     @classmethod
     def of(cls, family: Family, spec: Spec, narrowing: Narrowing | None = None) -> "Space":
+        _require_support(family, spec)
         space = cls(narrow(knobs_of(family), narrowing or {}), [], family.default(spec))
         for point in itertools.product(*space.knobs.values()):
             try:
@@ -139,6 +145,7 @@ class Space:
 
 def complete(family: Family, spec: Spec, given: Mapping[str, object]) -> Config:
     """The legal config with the given knobs that is most like the default."""
+    _require_support(family, spec)
     narrowing = pin(given)
     knobs = narrow(knobs_of(family), narrowing)
     default = family.default(spec)

@@ -17,7 +17,9 @@ def _work(plan: Plan) -> Work:
     keys_and_values = 2 * config.tile_n * hd * ELEMENT_BYTES / plan.ctas
     operands = ROWS * ELEMENT_BYTES * (hd + 2 * config.tile_n * (not plan.p_in_tmem))
     shared = keys_and_values + plan.tiles * (keys_and_values + operands)
-    return Work(4 * scores * hd, scores - by_polynomial, arithmetic, shared, keys_and_values)
+    return Work(4 * scores * hd, scores - by_polynomial, arithmetic, shared, keys_and_values).capped(
+        scores * plan.spec.softcap
+    )
 
 
 def anatomy(plan: Plan) -> Anatomy:

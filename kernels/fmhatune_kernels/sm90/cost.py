@@ -16,7 +16,9 @@ def _work(plan: Plan) -> Work:
     arithmetic += config.tile_m * hd * (config.rescale == "always")
     operands = plan.q_bytes * (config.q_path == "smem") + 2 * plan.p_bytes
     shared = 2 * plan.kv_bytes * (1 + slabs) + plan.warpgroups * operands
-    return Work(4 * scores * hd, scores, arithmetic, shared, 2 * plan.kv_bytes / config.ctas)
+    return Work(4 * scores * hd, scores, arithmetic, shared, 2 * plan.kv_bytes / config.ctas).capped(
+        scores * plan.spec.softcap
+    )
 
 
 def anatomy(plan: Plan) -> Anatomy:

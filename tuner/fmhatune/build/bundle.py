@@ -179,8 +179,7 @@ class Bundle:
         configs = [artifact.variant.config for artifact in self._artifacts.get((arch, spec), {}).values()]
         points = [tuple(c[name] for name in knobs) for c in configs if all(c[name] in knobs[name] for name in knobs)]
         if not points:
-            wanted = f"hd {spec.hd}, {spec.dtype}, {'causal' if spec.causal else 'not causal'}"
-            raise UsageError(f"{self.path} has no {arch} kernel {'with those knobs ' * bool(configs)}for {wanted}")
+            raise UsageError(f"{self.path} has no {arch} kernel {'with those knobs ' * bool(configs)}for {spec}")
         return Space(knobs, points, configs[0])
 
     def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fmhatune.cli import options, output, parsing
+from fmhatune import parsing
+from fmhatune.cli import options, output
 from fmhatune.cli.options import Shape, with_shape
 from fmhatune.space import spell
 

@@ -44,9 +44,14 @@ def bench(
                 step(f"{problem}: {output.speed(cells[-1].result)}", len(cells), len(problems))
         matrix_tflops = shop.gpu.matrix_tflops(problems[-1], timing)
     if as_json:
-        output.emit(output.one_or_all([cell.to_json(matrix_tflops) for cell in cells]))
+        output.emit(
+            output.one_or_all(
+                [{**c.to_json(matrix_tflops), "weight": shape.mix[c.result.study.problem]} for c in cells]
+            )
+        )
     else:
         _show(cells, matrix_tflops)
+        output.weighted(shape.mix, [(cell.result, cell.peers) for cell in cells])
     for cell in cells:
         if cell.result.status != "ok":
             output.against(f"{cell.result.status} on {cell.result.study.problem}: {cell.result.detail}")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fmhatune.cli import options, output, parsing
+from fmhatune import parsing
+from fmhatune.cli import options, output
 from fmhatune.cli.options import Shape, with_shape
 from fmhatune.compare.comparison import HEADINGS, Comparison, Report
 from fmhatune.errors import UsageError

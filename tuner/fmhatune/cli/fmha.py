@@ -2,12 +2,14 @@
 
 import shlex
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fmhatune.cli import options, output, parsing
+from fmhatune import parsing
+from fmhatune.cli import options, output
 from fmhatune.cli.options import Shape, with_shape
 from fmhatune.records import PeerResult, Result, Study
 
@@ -63,9 +65,11 @@ def fmha(
             if not as_json:
                 _show(outcomes[-1])
     if as_json:
-        output.emit(output.one_or_all([outcome.to_json() for outcome in outcomes]))
+        output.emit(output.one_or_all([{**o.to_json(), "weight": shape.mix[o.study.problem]} for o in outcomes]))
+    else:
+        output.weighted(shape.mix, [(outcome.best, outcome.peers) for outcome in outcomes])
     if outcomes[0].study.gpu is None:
-        _say_how_to_measure(outcomes[0].study, family)
+        _say_how_to_measure(shape, outcomes[0].study, family)
     for outcome in outcomes:
         if outcome.best is None:
             output.against(f"no variant passed for {outcome.study.problem}: {outcome.trials[0].detail}")
@@ -101,11 +105,8 @@ def _row(name: str, who: Result | PeerResult, note: str) -> list[str | None]:
     return [name, output.number(who.tflops), output.number(who.time_us), output.number(who.rel_error, ".4f"), note]
 
 
-def _say_how_to_measure(study: Study, family: Path | None) -> None:
-    words = ["--arch", study.arch]
-    for name, value in study.problem.to_json().items():
-        flag = f"--{name.replace('_', '-')}"
-        words += [flag] * value if isinstance(value, bool) else [flag, str(value)]
+def _say_how_to_measure(shape: Shape, study: Study, family: Path | None) -> None:
+    words = replace(shape, arch=study.arch).words()
     output.remark(f"Nothing was timed: this machine has no {study.arch} GPU. The kernels were compiled and emulated,")
     output.remark("and any speeds above are estimates. To measure them:")
     building = [*words, "--family", str(family)] if family else words

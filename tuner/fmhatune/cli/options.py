@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,14 +9,16 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fmhatune.cli import parsing
+from fmhatune import parsing
 from fmhatune.errors import UsageError
 from fmhatune.families import family_of
 from fmhatune.suites import SUITES
-from fmhatune_kernels.problem import DTYPES, Problem
+from fmhatune.workload.mix import Mix, mix_of
+from fmhatune_kernels.problem import DTYPES, Problem, checked_softcap, checked_window
 
 DEFAULT_DB = Path("results.db")
 _SIZES = ("hd", "seq", "seq_k", "batch", "heads", "kv_heads")
+_AS_TYPED = ("dtype", "causal", "lse", "varlen")
 
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output, and nothing else there.")]
 Db = Annotated[Path, Option(metavar="PATH", help="The results database.")]
@@ -46,7 +47,7 @@ def _flag(text: str, *names: str, metavar: str | None = "N") -> Any:
 class Shape:
     """The problem flags as typed."""
 
-    hd: Annotated[str | None, _flag("Head size: 64, 128 or 256.")] = None
+    hd: Annotated[str | None, _flag("Head size: a multiple of 8, up to 256.")] = None
     seq: Annotated[str | None, _flag("Queries: 4096 or 4k. A list such as 1k,4k is several problems.")] = None
     seq_k: Annotated[str | None, _flag("Keys. Default: seq.")] = None
     batch: Annotated[str | None, _flag("Default: 16384 // seq, at least 1.")] = None
@@ -55,6 +56,13 @@ class Shape:
     dtype: Annotated[str | None, _flag("Default: bf16.", metavar="bf16|fp16")] = None
     causal: Annotated[bool | None, _flag("Mask, aligned bottom right.", "--causal/--no-causal", metavar=None)] = None
     lse: Annotated[bool | None, _flag("Also write each row's log-sum-exp.", "--lse/--no-lse", metavar=None)] = None
+    window: Annotated[str | None, _flag("Keys seen on each side. -1 is no limit.", metavar="LEFT,RIGHT")] = None
+    softcap: Annotated[float | None, _flag("Cap each score s to X tanh(s / X).", metavar="X")] = None
+    varlen: Annotated[
+        bool | None, _flag("A packed batch, of lengths up to seq.", "--varlen/--no-varlen", metavar=None)
+    ] = None
+    model: Annotated[Path | None, _flag("Read the heads from a Hugging Face config.", metavar="config.json")] = None
+    workload: Annotated[Path | None, _flag("A CSV or JSON of problems, with weights.", metavar="FILE")] = None
     suite: Annotated[str | None, _flag("A named set of problems instead.", metavar="|".join(SUITES))] = None
     arch: Annotated[str, _flag("Default: the GPU's, or sm100 with none.", metavar="auto|sm90|sm100")] = "auto"
 
@@ -64,26 +72,39 @@ class Shape:
         values: dict[str, list[Any]] = {n: parsing.sizes(f"--{n.replace('_', '-')}", text) for n, text in typed.items()}
         if self.dtype not in (None, *DTYPES):
             raise UsageError(f"dtype {self.dtype!r} is not supported: use {' or '.join(DTYPES)}")
-        return values | {n: [getattr(self, n)] for n in ("dtype", "causal", "lse") if getattr(self, n) is not None}
+        try:
+            if self.window is not None:
+                values["window"] = [checked_window(parsing.window("--window", self.window), bool(self.causal))]
+            if self.softcap is not None:
+                values["softcap"] = [checked_softcap(self.softcap)]
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        return values | {name: [getattr(self, name)] for name in _AS_TYPED if getattr(self, name) is not None}
+
+    @property
+    def named(self) -> bool:
+        """Whether the problems come from somewhere other than the flags."""
+        return any(source is not None for source in (self.suite, self.model, self.workload))
 
     @property
     def given(self) -> bool:
-        return bool(self.filters()) or self.suite is not None
+        return bool(self.filters()) or self.named
 
     @property
     def only_arch(self) -> str | None:
         return None if self.arch == "auto" else family_of(self.arch).arch
 
+    @functools.cached_property
+    def mix(self) -> Mix:
+        """The problems, with their weights."""
+        if self.suite is None:
+            return mix_of(self.filters(), self.model, self.workload)
+        if self.model or self.workload:
+            raise UsageError("--suite cannot go with --model or --workload")
+        return dict.fromkeys(self._suite(self.suite, self.filters()), 1.0)
+
     def problems(self) -> list[Problem]:
-        values = self.filters()
-        if self.suite is not None:
-            return self._suite(self.suite, values)
-        if missing := [f"--{name}" for name in ("hd", "seq") if name not in values]:
-            raise UsageError(f"the problem needs {' and '.join(missing)}, as in --hd 64 --seq 4096")
-        try:
-            return [Problem.of(**dict(zip(values, each, strict=True))) for each in itertools.product(*values.values())]
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+        return list(self.mix)
 
     @staticmethod
     def _suite(names: str, values: dict[str, list[Any]]) -> list[Problem]:
@@ -94,6 +115,15 @@ class Shape:
         if not (chosen := [p for p in problems if all(getattr(p, name) in values[name] for name in values)]):
             raise UsageError(f"no problem of the suite {names} has those flags")
         return chosen
+
+    def words(self) -> list[str]:
+        """The flags again, for a command to copy."""
+        words = []
+        for field in fields(self):
+            name, value = field.name.replace("_", "-"), getattr(self, field.name)
+            if value is not None:
+                words += [f"--{'no-' * (not value)}{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+        return words
 
     def problem(self) -> Problem:
         if len(problems := self.problems()) != 1:

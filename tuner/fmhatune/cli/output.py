@@ -14,6 +14,7 @@ from typer import Exit
 
 from fmhatune.records import PeerResult, Result, Study
 from fmhatune.space import spell
+from fmhatune.workload.mix import Mix, totals
 
 _PIPED_WIDTH = 240
 
@@ -124,6 +125,16 @@ def describe(result: Result) -> None:
     if result.rel_error is not None:
         say(f"error      {result.rel_error:.2g} (relative L2)")
     say(f"resources  {knobs({name: value for name, value in vars(resources).items() if value is not None})}")
+
+
+def weighted(mix: Mix, races: Sequence[tuple[Result | None, Sequence[PeerResult]]]) -> None:
+    """How a mix of problems fares against each peer."""
+    if len(mix) > 1 and (found := totals(mix, races)):
+        say(f"Weighted mean time of a call, over the {len(mix)} problems or those that a peer ran:")
+        headings = ["peer", ">problems", ">ours (us)", ">theirs (us)", ">speedup", ">at worst", "worst shape"]
+        figures = [(t.ours_us, t.peer_us, t.peer_us / t.ours_us, t.worst_speedup) for t in found]
+        cells = [map(number, each, (".1f", ".1f", ".3f", ".3f")) for each in figures]
+        table(headings, [(t.peer, t.problems, *each, t.worst) for t, each in zip(found, cells, strict=True)])
 
 
 def versus(peer: PeerResult) -> str:

@@ -2,13 +2,14 @@
 
 import itertools
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from fmhatune import machine
-from fmhatune.cli import options, output, parsing
+from fmhatune import machine, parsing
+from fmhatune.cli import options, output
 from fmhatune.cli.options import Shape, with_shape
 from fmhatune.errors import UsageError
 from fmhatune.records import TIMINGS, Result, Status
@@ -88,8 +89,9 @@ def query(
         raise UsageError("--csv and --json cannot both be given")
     if status not in (None, *get_args(Status)):
         raise UsageError(f"status {status!r} is not known: use {', '.join(get_args(Status))}")
-    suite, narrowing = shape.problems() if shape.suite else None, parsing.narrowing(settings)
-    filters = _filters(shape.only_arch, timing, label) | shape.filters() | ({"family": [family.stem]} if family else {})
+    suite, narrowing = shape.mix if shape.named else None, parsing.narrowing(settings)
+    filters = _filters(shape.only_arch, timing, label) | ({"family": [family.stem]} if family else {})
+    filters |= {} if shape.named else shape.filters()
     found = _on(gpu, Store(db).results(filters))
     if found and (unknown := narrowing.keys() - {name for result in found for name in result.config}):
         raise UsageError(f"unknown knob {min(unknown)!r}: the knobs are {', '.join(found[0].config)}")
@@ -136,6 +138,8 @@ def _show(results: list[Result]) -> None:
 def export(
     shape: Shape,
     out: Annotated[Path | None, Option(metavar="FILE", help="Default: configs/, named after the card.")] = None,
+    with_kernels: Annotated[bool, Option("--with-kernels", help="Put their compiled code beside it.")] = False,
+    bundle: options.BundleFile = None,
     timing: options.OnlyTiming = None,
     label: options.OnlyLabel = None,
     gpu: options.OnlyGpu = None,
@@ -143,16 +147,24 @@ def export(
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
-    """Write the best config of a problem, or of every stored problem, as JSON."""
-    from fmhatune.store.export import default_path, document, write
+    """Write a table of the best configs for some problems, or for all that are stored, as JSON."""
+    from fmhatune.build.supply import open_supply
+    from fmhatune.store import export as exporting
+    from fmhatune.store.results import Store
 
-    found = _best(shape, db, timing, label, gpu, family)
-    write(out := out or default_path(found, whole=not shape.given), found)
+    found = exporting.of_one_source(every := _best(shape, db, timing, label, gpu, family))
+    if len(found) < len(every):
+        output.remark(f"warning: left out {len(every) - len(found)} problem(s) that were tuned with other kernels")
+    document, out = exporting.document(Store(db), found), out or exporting.default_path(found, whole=not shape.given)
+    if with_kernels:
+        with closing(open_supply(bundle, family=None if bundle else family)) as supply:
+            exporting.add_kernels(document, supply, out)
+    exporting.write(out, document)
     estimated = "" if found[0].study.gpu else ": ranked by estimates, not measured"
     summary = f"wrote {out}: the best of {len(found)} problem(s) on {output.where(found[0].study)}{estimated}"
     (output.remark if as_json else output.say)(summary)
     if as_json:
-        output.emit(document(found))
+        output.emit(document)
 
 
 def merge(

@@ -34,6 +34,7 @@ def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
         problem = problem_for(spec, span, keys, window=(keys, 0), softcap=30.0)
         totals.append(emulator.run(capture(folder, _call(problem)), seed=_NO_WAITING).counts.totals())
     step = {unit: (totals[1][unit] - totals[0][unit]) / _MORE_STEPS / kernel.ctas for unit in totals[0]}
+    step["exp"] += step["special"]
     step["shared_bytes"] += kernel.chip.shared_bytes * step["bank_conflicts"]
     return Work(*(step[unit] for unit in Work._fields))
 

@@ -22,6 +22,8 @@ class TorchPeer:
         self._name, self._causal = name, causal
 
     def __call__(self, call: Call) -> torch.Tensor:
+        if call.extras:
+            raise NotImplementedError("torch's SDPA takes no window, soft cap or packed batch")
         q, k, v = (tensor.transpose(1, 2) for tensor in (call.q, call.k, call.v))
         seq, seq_k = q.shape[2], k.shape[2]
         # torch's own causal mask aligns to the top left, and it serves the other with kernels that are not cuDNN's.
@@ -36,7 +38,7 @@ class TorchPeer:
 
 class Fa4Peer:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._function = folder, load_function(folder)
+        self._folder, self._function = folder, load_function(folder / "kernel.so")
 
     def __call__(self, call: Call) -> None:
         self._function(*fa4_build.arguments(self._folder, call._asdict()))

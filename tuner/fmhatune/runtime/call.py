@@ -59,7 +59,7 @@ class Fault(Exception):
 
 def _with_regular_strides(tensor: torch.Tensor) -> torch.Tensor:
     """torch allows a dimension of size 1 any stride. TMA wants a multiple of 16 bytes even there."""
-    if 1 not in tensor.shape:
+    if all(step and step % 8 == 0 for step in tensor.stride()[:-1]):
         return tensor
     strides = [
         tensor.shape[-1] if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -19,12 +19,12 @@ def _share_cuda_runtime() -> None:
 
 
 @cache
-def load_function(folder: Path) -> Any:
+def load_function(library: Path) -> Any:
     # Imported late: after `import tvm_ffi`, CUDA fails in a forked child.
     import tvm_ffi
 
     _share_cuda_runtime()
-    return tvm_ffi.load_module(str(folder / "kernel.so"))["fwd"]
+    return tvm_ffi.load_module(str(library))["fwd"]
 
 
 class GpuKernel:
@@ -32,7 +32,7 @@ class GpuKernel:
 
     def __init__(self, folder: Path) -> None:
         self._sm_count = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
-        self._function = load_function(folder)
+        self._function = load_function(folder / "kernel.so")
 
     def __call__(self, call: Call) -> None:
         self._function(*call.arguments(self._sm_count))

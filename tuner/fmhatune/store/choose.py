@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
 
 from fmhatune import machine
 from fmhatune.records import Result, Study
@@ -13,7 +12,7 @@ def in_order(results: Iterable[Result]) -> list[Result]:
     """By problem, then study by study, each with its best first."""
     results = list(results)
     age = {study: number for number, study in enumerate(dict.fromkeys(result.study for result in results))}
-    return sorted(results, key=lambda r: (astuple(r.study.problem), r.study.arch, -age[r.study], r.rank))
+    return sorted(results, key=lambda r: (r.study.problem.order, r.study.arch, -age[r.study], r.rank))
 
 
 def _unlikeness(problem: Problem, study: Study) -> float:
@@ -21,7 +20,7 @@ def _unlikeness(problem: Problem, study: Study) -> float:
     other, here = study.problem, {card.name for card in machine.cards()}
     lengths = (abs(math.log2(problem.seq / other.seq)) + abs(math.log2(problem.seq_k / other.seq_k))) / 2
     width = abs(math.log2(problem.batch * problem.heads / (other.batch * other.heads))) / 4
-    kind = 2 * (problem.causal != other.causal) + (problem.dtype != other.dtype) / 10 + (problem != other) / 10
+    kind = 2 * (problem.causal != other.causal) + (problem.spec != other.spec) / 2 + (problem != other) / 10
     return lengths + width + kind + (study.gpu not in here) / 20 + (study.timing == "rested") / 50
 
 

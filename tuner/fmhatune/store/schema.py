@@ -1,8 +1,33 @@
 """The tables as they are today. `migrations/` makes them, and a test holds the two together."""
 
-from sqlalchemy import JSON, Boolean, CheckConstraint, Column, Float, ForeignKey, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Float,
+    ForeignKey,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
 
 metadata = MetaData()
+
+
+class _Window(TypeDecorator[tuple[int, ...]]):
+    """As it is typed: LEFT,RIGHT."""
+
+    impl, cache_ok = Text, True
+
+    def process_bind_param(self, value: tuple[int, ...] | None, dialect: object) -> str | None:
+        return ",".join(map(str, value)) if value else None
+
+    def process_result_value(self, value: str | None, dialect: object) -> tuple[int, ...] | None:
+        return tuple(map(int, value.split(","))) if value else None
+
 
 runs = Table(
     "runs",
@@ -13,6 +38,9 @@ runs = Table(
     Column("dtype", Text, nullable=False),
     Column("causal", Boolean, nullable=False),
     Column("lse", Boolean, nullable=False),
+    Column("window", _Window, quote=True),
+    Column("softcap", Float),
+    Column("varlen", Boolean, nullable=False),
     *(Column(name, Text, nullable=False) for name in ("arch", "source_hash", "dsl_version", "fmhatune_version")),
     *(Column(name, Text) for name in ("gpu", "driver", "timing", "label", "family", "torch_version", "cudnn_version")),
     Column("seed", Integer, nullable=False),

@@ -6,8 +6,19 @@ from typing import Any, TextIO
 
 from fmhatune.records import Result
 
-_ALWAYS = ("hd", "seq", "seq_k", "batch", "heads", "kv_heads", "dtype", "causal", "lse", "arch", "gpu", "label")
-_ALWAYS_TOO = ("timing", "status", "evidence", "tflops", "time_us", "estimated_tflops", "rel_error")
+_ALWAYS = ("hd", "seq", "seq_k", "batch", "heads", "kv_heads", "dtype", "causal", "lse", "window", "softcap", "varlen")
+_ALWAYS_TOO = (
+    "arch",
+    "gpu",
+    "label",
+    "timing",
+    "status",
+    "evidence",
+    "tflops",
+    "time_us",
+    "estimated_tflops",
+    "rel_error",
+)
 
 
 def flatten(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]:
@@ -16,6 +27,7 @@ def flatten(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]
     for result in results:
         row = result.to_json()
         nested = [row.pop(name) for name in ("problem", "config", "resources")]
+        nested[0]["window"] = result.study.problem.words().get("window")
         final = row.pop("final") or {}
         rows.append({**nested[0], **row, **nested[1], **nested[2], "finalist": result.finalist, **final})
     return list(dict.fromkeys([*_ALWAYS, *_ALWAYS_TOO, *(name for row in rows for name in row)])), rows

@@ -1,4 +1,4 @@
-"""Reads what users type: sizes, durations, knob settings and configs."""
+"""Reads what users type: sizes, windows, durations, knob settings and configs."""
 
 import json
 import re
@@ -7,19 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from fmhatune.errors import UsageError
+from fmhatune.workload.files import unique_keys
 
 _SIZE = re.compile(r"([0-9]{1,18})([kK]?)")
+_SIDE = re.compile(r"(-1$|[0-9]{1,18})([kK]?)")
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([hms]?)")
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
+
+
+def _number(match: re.Match[str]) -> int:
+    return int(match[1]) * (1024 if match[2] else 1)
 
 
 def sizes(flag: str, text: str) -> list[int]:
     """`4096`, `4k` or `1k,4k`."""
     found = [_SIZE.fullmatch(word.strip()) for word in text.split(",")]
-    numbers = [int(match[1]) * (1024 if match[2] else 1) for match in found if match]
+    numbers = [_number(match) for match in found if match]
     if len(numbers) != len(found) or not all(0 < number < 2**62 for number in numbers):
         raise UsageError(f"{flag} takes sizes of 1 or more, such as 4096, 4k or 1k,4k, not {text!r}")
     return list(dict.fromkeys(numbers))
+
+
+def window(flag: str, text: str) -> tuple[int, int]:
+    """`LEFT,RIGHT`, where -1 is no limit."""
+    sides = [_SIDE.fullmatch(word) for word in re.split(r"\s*[,;]\s*|\s+", text.strip().strip("()[]").strip())]
+    if len(sides) != 2 or not (sides[0] and sides[1]):
+        raise UsageError(f"{flag} takes LEFT,RIGHT, such as 4095,0, with -1 for no limit, not {text!r}")
+    return _number(sides[0]), _number(sides[1])
 
 
 def seconds(text: str, flag: str = "--time") -> float:
@@ -42,12 +56,6 @@ def narrowing(settings: Sequence[str] | None) -> dict[str, list[str]]:
     return values
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) != len(pairs):
-        raise ValueError("a key is given twice")
-    return found
-
-
 def config(text: str | None) -> dict[str, Any] | None:
     """A JSON object of knobs, or a file with one. A result, or an export of one result, names its config."""
     if text is None:
@@ -55,7 +63,7 @@ def config(text: str | None) -> dict[str, Any] | None:
     inline = text.lstrip().startswith(("{", "["))
     name = "--config" if inline else f"--config {text}"
     try:
-        value = json.loads(text if inline else Path(text).read_bytes(), object_pairs_hook=_unique)
+        value = json.loads(text if inline else Path(text).read_bytes(), object_pairs_hook=unique_keys)
     except OSError as error:
         raise UsageError(f"{name} is neither a JSON object nor a file that can be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

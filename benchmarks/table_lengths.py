@@ -1,0 +1,40 @@
+"""How close an exported table comes to each length's own best, on lengths that were not tuned. It needs a GPU.
+
+python benchmarks/table_lengths.py TABLE.json kernels.bundle     both for the Llama-like prefill
+"""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from fmhatune.measure.contender import DUEL
+from fmhatune.measure.ratio import time_ratio
+from fmhatune.search.loop import Budget, Search
+from fmhatune.search.workshop import Workshop
+from fmhatune.store.results import Store
+from fmhatune.suites import SUITES
+from fmhatune.table import Table, read_table
+from fmhatune_kernels.problem import Problem
+
+LENGTHS, TRIALS, RIVALS, TARGET = (640, 1400, 3000, 6000, 12000, 24000), 14, 2, 0.03
+
+
+def loss(shop: Workshop, store: Store, table: Table, problem: Problem) -> float:
+    """The table's choice races the two best of a search of this length, on fresh samples."""
+    assert shop.gpu
+    assert (choice := table.choose(problem))
+    search = Search(shop, store, shop.study(problem), shop.supply.space(shop.arch, problem.spec, {}))
+    best = sorted(search.run(Budget(TRIALS), final=False).trials, key=lambda trial: trial.rank)[:RIVALS]
+    field = [shop.prepare(problem, c).result().contender for c in (choice.config, *(each.config for each in best))]
+    ours, *rivals = shop.gpu.race(problem, field, DUEL[shop.timing])
+    return max(1.0, *(time_ratio(ours, rival).median for rival in rivals)) - 1
+
+
+if __name__ == "__main__":
+    exported, llama = read_table(Path(sys.argv[1])), SUITES["llama"][0]
+    print(f"{len({str(choice.config) for choice in exported.choices()})} configs (target: at most 4)")
+    with Workshop.open(bundle=sys.argv[2]) as workshop, tempfile.TemporaryDirectory() as folder:
+        for length in LENGTHS:
+            behind = loss(workshop, Store(Path(folder, "db")), exported, replace(llama, seq=length, seq_k=length))
+            print(f"length {length}: {behind:.1%} behind its own best (target: {TARGET:.0%})", flush=True)

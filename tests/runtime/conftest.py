@@ -1,0 +1,47 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fmhatune import emulator
+from fmhatune.cli.main import run
+from fmhatune.runtime import launch
+from fmhatune.runtime.call import TENSOR_NAMES
+
+
+def _emulated(library):
+    def function(*arguments):
+        names = TENSOR_NAMES[: sum(map(torch.is_tensor, arguments))]
+        assert not emulator.run(emulator.capture(library.parent, arguments, names), strict=True).findings
+
+    return function
+
+
+@pytest.fixture
+def emulated_card(monkeypatch):
+    """CPU tensors pass for those of a Hopper card, and its kernels run in the emulator."""
+    monkeypatch.setattr(launch, "card", lambda device: ("sm90", "NVIDIA Emulated", 3))
+    monkeypatch.setattr(launch, "load_function", _emulated)
+    monkeypatch.setattr(launch, "_RECIPES", {})
+
+
+@pytest.fixture(scope="session")
+def gpu_table(tmp_path_factory, bundle_flags):
+    """The whole way, on a real card: from a model's config to a table with its kernels."""
+    folder = tmp_path_factory.mktemp("deployed")
+    (folder / "config.json").write_text('{"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 512}')
+    common = [*map(str, bundle_flags), "--db", str(folder / "results.db")]
+    tuning = ["fmha", "--model", str(folder / "config.json"), "--trials", "2", "--timing", "rested", *common]
+    (folder / "mix.csv").write_text("seq,varlen\n1k,false\n4k,false\n1k,true\n")
+    assert run([*tuning, "--workload", str(folder / "mix.csv")]) == 0
+    assert run(["export", "--with-kernels", "--out", str(folder / "table.json"), *common]) == 0
+    return folder / "table.json"
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.dsl), pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """A device, and the table that serves causal bf16 attention at hd 64 on it. None is the shipped tables."""
+    if request.param == "cuda":
+        return SimpleNamespace(device="cuda", table=request.getfixturevalue("gpu_table"))
+    request.getfixturevalue("emulated_card")
+    return SimpleNamespace(device="cpu", table=None)

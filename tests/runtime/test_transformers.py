@@ -1,0 +1,83 @@
+"""A Llama-shaped model with random weights. The truth is the same model in float32, and SDPA in bf16 sets the error."""
+
+import copy
+
+import pytest
+import torch
+
+import fmhatune
+
+transformers = pytest.importorskip("transformers")
+SHAPE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 2}
+SMALL = {**SHAPE, "intermediate_size": 256, "vocab_size": 99, "pad_token_id": 0, "initializer_range": 0.06}
+
+
+def models(config, device, baseline="sdpa"):
+    """Ours, the baseline, and the truth."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device, torch.bfloat16).eval()
+    three = [copy.deepcopy(model) for _ in range(3)]
+    for each, name in zip(three, ("fmhatune", baseline, baseline), strict=True):
+        each.set_attn_implementation(name)
+    three[2].float()
+    return three
+
+
+def assert_as_good(ours, baseline, truth):
+    errors = [float((logits.float() - truth).norm() / truth.norm()) for logits in (ours, baseline)]
+    print("relative error of the logits: ours {:.4f}, the baseline's {:.4f}".format(*errors))
+    assert errors[0] < 1.25 * errors[1] < 0.1
+
+
+def tokens(device, length=150):
+    return torch.randint(3, 99, (2, length), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def generate_alike(three, ids, mask, **options):
+    """Our model chooses the tokens. The others score the same text in one pass."""
+    settings = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    done = three[0].generate(ids, attention_mask=mask, eos_token_id=None, **settings, **options)
+    mask = torch.nn.functional.pad(mask, (0, 3), value=1)
+    given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    assert_as_good(torch.stack(done.logits, 1), *(m(done.sequences[:, :-1], **given).logits[:, -4:] for m in three[1:]))
+
+
+@pytest.fixture
+def llama(place):
+    fmhatune.register_transformers(place.table)
+    with torch.no_grad():
+        yield models(transformers.LlamaConfig(**SMALL), place.device)
+
+
+@pytest.mark.parametrize("padding", [slice(0), slice(40), slice(120, None), slice(30, 50)], ids=str)
+def test_prefill(place, llama, padding):
+    mask = torch.ones_like(ids := tokens(place.device))
+    mask[1, padding] = 0
+    assert_as_good(*(model(ids, attention_mask=mask).logits[mask.bool()] for model in llama))
+
+
+@pytest.mark.parametrize("padding", [0, 40])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation(place, llama, padding, cache):
+    mask = torch.ones_like(ids := tokens(place.device))
+    mask[1, :padding] = 0
+    generate_alike(llama, ids, mask, cache_implementation=cache, disable_compile=True)
+
+
+def test_other_masks_are_refused(place, llama):
+    ids = tokens(place.device, 8)
+    with pytest.raises(ValueError, match="arbitrary mask"):
+        llama[0](ids, attention_mask=torch.ones(2, 1, 8, 8, dtype=torch.bool, device=place.device))
+    with pytest.raises(ValueError, match="needs another"):
+        llama[0](ids, position_ids=torch.arange(8, device=place.device)[None] % 4, use_cache=False)
+
+
+@pytest.mark.dsl
+@torch.no_grad()
+def test_a_sliding_window_and_a_soft_cap(emulated_card):
+    fmhatune.register_transformers()
+    extras = {"sliding_window": 37, "layer_types": ["sliding_attention"] * 2, "attn_logit_softcapping": 1.0}
+    three = models(transformers.Gemma2Config(**SMALL, **extras, head_dim=128), "cpu", "eager")
+    ids = tokens("cpu", 90)
+    assert_as_good(*(model(ids).logits for model in three))
+    generate_alike(three, ids, torch.ones_like(ids))

@@ -1,0 +1,92 @@
+import json
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import fmhatune
+from fmhatune.errors import UsageError
+from fmhatune.runtime.sources import Exported
+from fmhatune.store.cover import cover
+from fmhatune.table import read_table
+from fmhatune_kernels.problem import Problem
+from support.stored import STUDY, add
+
+ROOT = Path(__file__).parents[2]
+SCHEMA = json.loads((Path(fmhatune.__file__).parent / "export.schema.json").read_text())
+
+
+def test_a_few_configs_cover_the_shapes_and_a_rule_serves_the_rest(tune, no_gpu):
+    times = {512: (100, 110, 103), 1024: (100.5, 108, 100), 8192: (112, 100, 104), 16384: (115, 100, 105)}
+    for seq, row in times.items():
+        for tile_n, us in zip((64, 192, 128), row, strict=True):
+            add(replace(STUDY, problem=Problem.of(64, seq)), config={"tile_n": tile_n}, time_us=us, score_us=us)
+    jsonschema.validate(tune("export --out table.json --json").json, SCHEMA)
+    table = read_table(Path("table.json"))
+    chosen = {seq: table.choose(Problem.of(64, seq)).config["tile_n"] for seq in (1, 400, 1300, 6000, 40000)}
+    assert chosen == {1: 128, 400: 64, 1300: 128, 6000: 192, 40000: 192}
+    assert table.choose(Problem.of(64, 512, causal=True)) is None
+
+
+def test_there_are_at_most_four_unless_a_shape_would_have_none():
+    assert len(cover([{str(key): 1 + abs(key - n) / 10 for key in range(9)} for n in range(9)])) == 4
+    assert len(cover([{str(n): 1.0} for n in range(6)])) == 6
+
+
+@pytest.fixture
+def exported(tune, script):
+    assert tune("fmha --hd 64 --seq 1k,4k --trials 3").status == 0
+    jsonschema.validate(tune("export --with-kernels --out deploy/table.json --json").json, SCHEMA)
+    return Path("deploy").rename("moved") / "table.json"
+
+
+def test_an_export_with_kernels_moves_and_never_compiles(exported):
+    source, problem = Exported(read_table(exported)), Problem.of(64, 3000)
+    library = source.library("sm90", "NVIDIA Stand-in", problem)
+    assert json.loads(library.read_text()) == source.config("sm90", None, problem)
+    with pytest.raises(UsageError, match="no kernel for hd 128"):
+        source.library("sm90", "NVIDIA Stand-in", Problem.of(128, 3000))
+    library.write_text("other code")
+    with pytest.raises(ValueError, match="damaged"):
+        fmhatune.load(exported)
+
+
+def test_another_architecture_is_refused_and_another_card_warned_of_once(exported):
+    source, problem = Exported(read_table(exported)), Problem.of(64, 3000)
+    with pytest.raises(ValueError, match="for arch sm90, not sm100"):
+        source.library("sm100", "NVIDIA B200", problem)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            source.library("sm90", "NVIDIA H200", problem)
+    assert ["H200" in str(warning.message) for warning in caught] == [True]
+
+
+def test_kernels_of_another_source_are_not_exported_as_the_measured_ones(tune, script):
+    add(replace(STUDY, source_hash="older"))
+    done = tune("export --with-kernels --out table.json")
+    assert (done.status, "source_hash older" in done.err, Path("table.json").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "newer"),
+        ('"tables"', '"chairs"', "lacks 'tables'"),
+        ('"default": 0', '"default": -1', "damaged"),
+        ('"file": "', '"file": "../', "beside it"),
+        ("{", "", "damaged"),
+    ],
+)
+def test_a_damaged_export(exported, old, new, cause):
+    exported.write_text(exported.read_text().replace(old, new, 1))
+    with pytest.raises(ValueError, match=cause):
+        fmhatune.load(exported)
+
+
+def test_the_shipped_tables_keep_to_the_schema():
+    paths = list((ROOT / "configs").glob("*.json"))
+    assert paths
+    for path in paths:
+        jsonschema.validate(json.loads(path.read_text()), SCHEMA)

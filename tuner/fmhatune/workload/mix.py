@@ -1,0 +1,68 @@
+"""Puts together a model, a file of rows and the flags, and sums up how a mix of problems fares."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fmhatune.errors import UsageError
+from fmhatune.records import PeerResult, Result
+from fmhatune.workload.model import read_model
+from fmhatune.workload.rows import MAX_ROWS, Row, read_rows
+from fmhatune_kernels.problem import Problem
+
+Mix = dict[Problem, float]
+
+
+def _problem(place: str, parts: Mapping[str, Any]) -> Problem:
+    try:
+        if missing := [f"--{name}" for name in ("hd", "seq") if name not in parts]:
+            raise ValueError(f"the problem needs {' and '.join(missing)}, as in --hd 64 --seq 4096")
+        return Problem.of(**parts)
+    except ValueError as error:
+        raise UsageError(f"{place}: {error}" if place else str(error)) from None
+
+
+def mix_of(flags: Mapping[str, Sequence[Any]], model: Path | None = None, workload: Path | None = None) -> Mix:
+    """A row's cells go before the flags, and the flags before the model. Equal problems add their weights."""
+    layers = read_model(model, "dtype" in flags) if model else [({}, 1.0)]
+    rows = read_rows(workload) if workload else [Row(str(model or ""), {}, 1.0)]
+    mix: Mix = {}
+    for row in rows:
+        free = {name: values for name, values in flags.items() if name not in row.parts}
+        for values, (layer, share) in itertools.product(itertools.product(*free.values()), layers):
+            problem = _problem(row.place, {**layer, **dict(zip(free, values, strict=True)), **row.parts})
+            mix[problem] = mix.get(problem, 0) + row.weight * share
+            if len(mix) > 2 * MAX_ROWS:
+                raise UsageError(f"that is over {2 * MAX_ROWS:,} problems")
+    if not any(mix.values()):
+        raise UsageError(f"every weight in {workload} is 0")
+    return mix
+
+
+class Total(NamedTuple):
+    """Weighted mean times for one call, over the `problems` that both we and the peer ran."""
+
+    peer: str
+    problems: int
+    ours_us: float
+    peer_us: float
+    worst: Problem
+    worst_speedup: float
+
+
+def totals(mix: Mix, races: Sequence[tuple[Result | None, Sequence[PeerResult]]]) -> list[Total]:
+    times: dict[str, list[tuple[Problem, float, float]]] = {}
+    for best, peers in races:
+        for peer in peers:
+            if best and best.time_us and peer.time_us and mix[peer.problem]:
+                times.setdefault(peer.name, []).append((peer.problem, best.time_us, peer.time_us))
+
+    def total(name: str, shapes: list[tuple[Problem, float, float]]) -> Total:
+        weight = sum(mix[problem] for problem, _, _ in shapes)
+        ours = sum(mix[problem] * own for problem, own, _ in shapes) / weight
+        theirs = sum(mix[problem] * other for problem, _, other in shapes) / weight
+        worst, own, other = min(shapes, key=lambda shape: shape[2] / shape[1])
+        return Total(name, len(shapes), ours, theirs, worst, other / own)
+
+    return list(itertools.starmap(total, times.items()))
