@@ -18,14 +18,15 @@ from fmhatune.records import Variant
 from fmhatune.search.workshop import Workshop
 from fmhatune_kernels.problem import Problem
 
-# None is among the shapes on which the defaults were chosen or the estimate was fitted.
+# None is among the shapes on which the defaults were chosen or the estimate was fitted. They share their kernels.
 SHAPES = {
-    "hd64-encoder": Problem.of(64, 512, batch=24, heads=12),
-    "hd128-prefill": Problem.of(128, 3000, batch=1, heads=28, kv_heads=4, causal=True),
-    "hd128-chunk": Problem.of(128, 256, 6144, batch=2, heads=32, kv_heads=8, causal=True),
+    "short-batch": Problem.of(128, 384, batch=40, heads=12, causal=True),
+    "prefill": Problem.of(128, 3000, batch=1, heads=28, kv_heads=4, causal=True),
+    "chunk": Problem.of(128, 256, 6144, batch=2, heads=32, kv_heads=8, causal=True),
 }
 KNOBS = {
     "tile_m": [128, 192],
+    "tile_n": [64, 80, 96, 128],
     "thread_layout": ["2wg", "2wg_pingpong", "3wg", "3wg_pingpong"],
     "kv_stages": [2, 4],
     "rescale": ["lazy", "speculative"],
@@ -33,7 +34,6 @@ KNOBS = {
     "o_path": ["smem"],
     "ctas": [1],
 }
-TILE_N = {64: [64, 96, 128], 128: [64, 80, 96, 128]}
 CLOSE_UP = 16  # The best are timed again together, since a search is judged by which of them it finds.
 
 
@@ -41,7 +41,7 @@ def build(path: Path) -> None:
     with closing(open_supply()) as supply:
         variants = []
         for spec in dict.fromkeys(problem.spec for problem in SHAPES.values()):
-            space = supply.space("sm90", spec, {**KNOBS, "tile_n": TILE_N[spec.hd]})
+            space = supply.space("sm90", spec, KNOBS)
             variants += [Variant("sm90", spec, config) for config in (space.default, *map(space.config, space.points))]
         write_bundle(path, supply, fetch_all(supply, variants))
 
@@ -49,7 +49,7 @@ def build(path: Path) -> None:
 def record(shop: Workshop, problem: Problem) -> Landscape:
     """Each variant races the default."""
     assert shop.gpu
-    space = shop.supply.space(shop.arch, problem.spec, {**KNOBS, "tile_n": TILE_N[problem.hd]})
+    space = shop.supply.space(shop.arch, problem.spec, KNOBS)
     _, default = shop.try_config(problem, space.default)
     (usual,) = shop.gpu.race(problem, [default], FINAL[shop.timing])
     times, spills, contenders, noise = {}, {}, {}, []

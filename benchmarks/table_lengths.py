@@ -23,7 +23,8 @@ LENGTHS, TRIALS, RIVALS, TARGET = (640, 1400, 3000, 6000, 12000, 24000), 14, 2, 
 def loss(shop: Workshop, store: Store, table: Table, problem: Problem) -> float:
     """The table's choice races the two best of a search of this length, on fresh samples."""
     assert shop.gpu
-    assert (choice := table.choose(problem))
+    choice = table.choose(problem)
+    assert choice
     search = Search(shop, store, shop.study(problem), shop.supply.space(shop.arch, problem.spec, {}))
     best = sorted(search.run(Budget(TRIALS), final=False).trials, key=lambda trial: trial.rank)[:RIVALS]
     field = [shop.prepare(problem, c).result().contender for c in (choice.config, *(each.config for each in best))]

@@ -1,13 +1,14 @@
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
 from fmhatune import machine
-from fmhatune.check.cases import Case, hard_cases
+from fmhatune.check.cases import Case, hard_cases, problem_for
 from fmhatune.check.gate import Gate
 from fmhatune.runtime.library import GpuKernel
-from fmhatune_kernels.problem import HEAD_SIZES, Problem
+from fmhatune_kernels.problem import HEAD_SIZES
 from support.attention_cases import CASES, attention_by
 from support.samples import default, gpu_sample, name
 
@@ -20,7 +21,12 @@ CUDA = torch.device("cuda")
 def gate(spec):
     """With more tiles than the card has SMs, and with rows that see no key in several tiles of a block."""
     shapes = {"many tiles": (1501, 2303, 3, 12, 4), "few keys": (2050, 100, 5, 7, 7), "one key": (300, 1, 1, 1, 1)}
-    cases = [Case(title, Problem(spec.hd, *shape, spec.dtype, spec.causal, True)) for title, shape in shapes.items()]
+    cases = [
+        Case(
+            title, replace(problem_for(spec, seq, seq_k, (700, 90), 20.0), batch=batch, heads=heads, kv_heads=kv_heads)
+        )
+        for title, (seq, seq_k, batch, heads, kv_heads) in shapes.items()
+    ]
     return Gate([*cases, *hard_cases(spec)], CUDA)
 
 

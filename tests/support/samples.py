@@ -42,9 +42,9 @@ def with_extras(arch):
         Spec(16, "bf16", True): {},
         Spec(72, "bf16", True): {"o_path": "rmem"} if sm90 else {"ctas": 2},
         Spec(64, "bf16", True, varlen=True): {},
-        Spec(128, "bf16", True, window=True, softcap=True): {},
+        Spec(128, "bf16", True, window=True, softcap=True): {"ctas": 2},
         Spec(40, "fp16", False, window=True): {"schedule": "grid", "p_path": "smem", "tile_n": 64},
-        Spec(152, "fp16", False, window=True, softcap=True, varlen=True): {"ctas": 2, "tile_n": 64},
+        Spec(152, "fp16", False, window=True, softcap=True, varlen=True): {"tile_n": 64, "rescale": "always"},
     }
     return [Variant(arch, spec, {**family_of(arch).default(spec), **knobs}) for spec, knobs in changes.items()]
 

@@ -83,7 +83,7 @@ def test_a_config_that_cannot_be_served(config, cause):
     "data",
     [
         'hd,seq,causal,window,weight\n64,4096,true,"127,0",2.5\n128,1024,false,,1\n',
-        "\ufeffPrefill, by seq\r\n;;\r\nHD; Seq ;CAUSAL;Window;Weight;\r\n64;4K;TRUE;127,0;2,5;\r\n;;;\r\n\r\n128;1k;FALSE",
+        "\ufeffTop seq,\r\n;;\r\nHD; Seq ;CAUSAL;Window;Weight;\r\n64;4K;TRUE;127,0;2,5;\r\n;;;\r\n\r\n128;1k;FALSE",
         "hd\tseq\tcausal\twindow\tweight\r64\t4096.0\tyes\t(127, -1)\t2.5\r128\t1024\t0\t\t".encode("utf-16"),
         b'Caf\xe9\nsep=;\n"--hd";"seq";"causal";"window";"weight"\n64;4k;1;127 0;2.5\n128;1k;;;\n',
         '[{"hd": 64, "Seq": "4k", "causal": true, "window": [127, 0], "weight": 2.5}, {"hd": 128, "seq": 1024}]',

@@ -50,7 +50,7 @@ class Channel:
     def _lap(self, item: Int32) -> Uint32:
         return (Uint32(item) // self.stages) & 1
 
-    def _full(self, item: Int32) -> cute.Pointer:
+    def full(self, item: Int32) -> cute.Pointer:
         return self.barriers + self.slot(item)
 
     def _empty(self, item: Int32) -> cute.Pointer:
@@ -74,12 +74,12 @@ class Channel:
     def expect(self, item: Int32, size: int) -> cute.Pointer:
         """The producer announces `size` bytes, and gets the barrier on which its copies must count them."""
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self._full(item), size)
-        return self._full(item)
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full(item), size)
+        return self.full(item)
 
     def wait(self, item: Int32) -> None:
         """A consumer waits until the item has arrived."""
-        bounded_wait(self._full(item), self._lap(item))
+        bounded_wait(self.full(item), self._lap(item))
 
     def release(self, item: Int32) -> None:
         """A consumer warp has finished with the item's slot."""

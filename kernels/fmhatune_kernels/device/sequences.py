@@ -36,23 +36,28 @@ class Sequences(NamedTuple):
         start = self.start(tile.batch)
         return Tile(start + tile.row, tile.head, Int32(0)), start + self.length(tile.batch)
 
-    def for_tma(self, tile: Tile) -> Tile:
-        """A tile's coordinates in `tma_view`."""
+    def for_load(self, tile: Tile) -> Tile:
+        """In a packed batch, a load runs on into the next sequence."""
+        return self.in_tensor(tile)[0]
+
+    def for_store(self, tile: Tile) -> Tile:
+        """A tile's coordinates in a clipped `tma_view`."""
         if self.starts is None:
             return tile
         length = self.length(tile.batch)
         return Tile(self.rows - length + tile.row, tile.head, self.start(tile.batch) + length)
 
 
-def tma_view(tensor: cute.Tensor, packed: bool, width: int) -> cute.Tensor:
+def tma_view(tensor: cute.Tensor, width: int, clipped: bool) -> cute.Tensor:
     """As (seq, hd, heads, batch). TMA reads zeros past each size and writes nothing there, which pads hd to `width`.
 
-    A packed tensor is seen as one long sequence for each row at which a real one might end. A real sequence is the
-    last rows of such a one, so TMA stops at its end and nothing of its neighbour is read or written.
+    A `clipped` view of a packed tensor has one long sequence for each row at which a real one might end. A real
+    sequence is the last rows of such a one, so a store stops at its end. It is for stores only: part of the view lies
+    before the tensor, and loads through it faulted on an H200 though their boxes did not.
     """
     (batch, rows, heads, hd), (batch_step, row_step, head_step, _) = tensor.shape, tensor.stride
     start = tensor.iterator
-    if packed:
+    if clipped:
         batch, batch_step = rows + 1, row_step
         address = start.toint() - Int64(rows) * row_step * (tensor.element_type.width // 8)
         start = cute.make_ptr(tensor.element_type, address, cute.AddressSpace.gmem, assumed_align=16)

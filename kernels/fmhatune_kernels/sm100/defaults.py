@@ -30,4 +30,5 @@ _UNMASKED_128: Config = {"ctas": 2, "poly_percent": 18}
 
 def default_config(spec: Spec) -> Config:
     unmasked = _UNMASKED_128 if spec.hd == 128 and not spec.causal else {}
-    return {**_COMMON, **_BY_HEAD_SIZE[spec.usual_hd], **unmasked}
+    packed: Config = {"ctas": 1, "tile_n": 64 if spec.hd > 128 else 128} if spec.varlen else {}
+    return {**_COMMON, **_BY_HEAD_SIZE[spec.usual_hd], **unmasked, **packed}

@@ -40,7 +40,7 @@ def _send_slab(block: Block, slab: cute.Tensor, at: Tile, index: Int32) -> None:
 
 @cute.jit
 def store_output(block: Block, seat: Seat, work: Tile, tile: Any, last_step: Int32, inverse: Float32) -> None:
-    start = block.queries_for_tma(work, tile)
+    start = block.arguments.lengths.queries.for_store(block.queries(work, tile))
     at = start._replace(row=start.row + seat.warp * WARP)
     slab = block.box("O", seat.warpgroup * WARPS + seat.warp)
     block.channel("O", tile).wait(last_step)

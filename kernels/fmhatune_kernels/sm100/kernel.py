@@ -27,6 +27,8 @@ def _prepare(block: Block) -> None:
         for ring in block.plan.rings:
             for tile in range(ring.copies):
                 block.channel(ring.name, tile).initialize(ring.fill, ring.free)
+        if block.plan.spec.varlen:
+            cute.arch.mbarrier_init(block.tail_barrier(), 1)
     cute.arch.mbarrier_init_fence()
 
 
@@ -100,7 +102,7 @@ def _run(block: Block) -> None:
 
 
 def _map(plan: Plan, name: str, op: Any, tensor: cute.Tensor) -> Mapped:
-    by_head = tma_view(tensor, plan.spec.varlen, plan.width)
+    by_head = tma_view(tensor, plan.width, clipped=plan.spec.varlen and name == "O")
     layout = box_layout(plan, name)
     box = (cute.size(layout, mode=[0]), cute.size(layout, mode=[1]))
     atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, layout, box)

@@ -197,6 +197,7 @@ class Plan:
                 ("factors", ROWS * 4, self.tiles * self.has_correction),
                 ("barriers", 16, sum(ring.copies * ring.stages for ring in self.rings)),
                 ("tmem address", 16, 1),
+                ("tail barrier", 16, int(self.spec.varlen)),
             ]
         )
 
@@ -224,6 +225,8 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
     config = plan.config
     if config.schedule == "longest_first" and not spec.causal:
         raise Illegal("schedule: tiles differ in length only under a causal mask", "longest_first with no mask")
+    if spec.varlen and config.ctas > 1:
+        raise Illegal("packed batch: a block trims its own V", "needs ctas 1")
     if plan.softmax_warpgroups > plan.tiles:
         raise Illegal(
             "thread layout: each softmax warpgroup needs a tile of 128 rows",

@@ -105,9 +105,6 @@ class Block:
         """Where this block's rows of a tile start."""
         return work._replace(row=work.row + (tile * self.plan.ctas + self.rank) * ROWS)
 
-    def queries_for_tma(self, work: Tile, tile: Any) -> Tile:
-        return self.arguments.lengths.queries.for_tma(self.queries(work, tile))
-
     def address(self, name: str, index: Any = 0) -> cute.Pointer:
         region = self.plan.bytes(name)
         offset = region.start + index * region.pitch
@@ -118,6 +115,9 @@ class Block:
 
     def box(self, name: str, index: Any) -> cute.Tensor:
         return self.shared(name, index, box_layout(self.plan, name))
+
+    def tail_barrier(self) -> cute.Pointer:
+        return cute.recast_ptr(self.address("tail barrier"), dtype=Int64)
 
     def factors(self, tile: Any) -> cute.Tensor:
         return cute.make_tensor(cute.recast_ptr(self.address("factors", tile), dtype=Float32), ROWS)

@@ -21,4 +21,4 @@ _BY_HEAD_SIZE: dict[int, Config] = {
 
 
 def default_config(spec: Spec) -> Config:
-    return {**_COMMON, **_BY_HEAD_SIZE[spec.usual_hd]}
+    return {**_COMMON, **_BY_HEAD_SIZE[spec.usual_hd], **({"o_path": "rmem"} if spec.varlen else {})}

@@ -34,6 +34,13 @@ def _gather_fours(row: cute.Tensor) -> cute.Tensor:
     return cute.recast_tensor(values, Int64)
 
 
+def _store_groups(fours: cute.Tensor, start: cute.Pointer, first: int, count: int) -> None:
+    """As one copy. The compiler would split single stores in halves, which then fill no sector."""
+    if count:
+        source = cute.make_tensor(fours.iterator + first, count)
+        cute.autovec_copy(source, cute.make_tensor(start + 4 * first, cute.make_layout(count, stride=4)))
+
+
 @cute.jit
 def store_output(output: cute.Tensor, at: Tile, end: Int32, fragment: cute.Tensor) -> None:
     rows = by_rows(rounded(fragment, output.element_type))
@@ -43,8 +50,7 @@ def store_output(output: cute.Tensor, at: Tile, end: Int32, fragment: cute.Tenso
         row = at.row + row_of(index)
         if row < end:
             start = cute.recast_ptr(output[at.batch, row, at.head, None].iterator, dtype=Int64) + first_four
-            for group in cutlass.range_constexpr(output.shape[3] // 16):
-                (start + 4 * group).store(fours[group])
+            _store_groups(fours, start, 0, output.shape[3] // 16)
             if cutlass.const_expr(output.shape[3] % 16 != 0):  # noqa: SIM102
                 if first_four < 2:
-                    (start + 4 * (output.shape[3] // 16)).store(fours[output.shape[3] // 16])
+                    _store_groups(fours, start, output.shape[3] // 16, 1)

@@ -28,6 +28,8 @@ def _prepare(block: Block) -> None:
         block.v_channel().initialize(_WARPS * plan.warpgroups)
         for warpgroup in range(plan.warpgroups):
             block.q_channel(warpgroup).initialize(_WARPS)
+        if plan.spec.varlen:
+            cute.arch.mbarrier_init(block.tail_barrier(), 1)
     cute.arch.mbarrier_init_fence()
 
 
@@ -60,7 +62,7 @@ def _take_roles(block: Block) -> None:
 
 
 def _map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, ctas: int = 1) -> Mapped:
-    by_head = tma_view(tensor, plan.spec.varlen, plan.width)
+    by_head = tma_view(tensor, plan.width, clipped=False)
     box = (rows, plan.width)
     atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, tile_layout(plan, *box), box, num_multicast=ctas)
     return Mapped(atom, coordinates)

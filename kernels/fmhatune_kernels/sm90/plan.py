@@ -99,9 +99,13 @@ class Plan:
         return self.p_offset + self.warpgroups * self.p_bytes
 
     @property
+    def slots(self) -> int:
+        """Of all the channels. Each has two barriers, and after them comes one for a packed batch's tails."""
+        return 2 * self.config.kv_stages + self.warpgroups * self.q_stages
+
+    @property
     def smem_bytes(self) -> int:
-        slots = 2 * self.config.kv_stages + self.warpgroups * self.q_stages
-        return self.barrier_offset + 2 * 8 * slots
+        return self.barrier_offset + 8 * (2 * self.slots + self.spec.varlen)
 
     @property
     def tmem_columns(self) -> int:
@@ -159,6 +163,8 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
             "MMA shape: each warpgroup needs a multiple of 64 rows",
             f"tile_m {plan.config.tile_m} over {plan.warpgroups} warpgroups",
         )
+    if spec.varlen and (plan.config.ctas > 1 or plan.config.o_path == "smem"):
+        raise Illegal("packed batch: a block trims its own V, and stores O row by row", "needs ctas 1 and o_path rmem")
     if plan.needed_registers > plan.consumer_registers:
         raise Illegal(
             "registers: the accumulators and operands do not fit a thread",

@@ -8,6 +8,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device.channel import Channel
 from fmhatune_kernels.device.sequences import Tile
+from fmhatune_kernels.device.tail import Trimmer
 from fmhatune_kernels.sm90.storage import Block, Mapped
 
 
@@ -37,12 +38,30 @@ def _load_values(block: Block, at: Tile, step: Int32) -> None:
     _load_block(block, block.arguments.v, at, block.v_tiles(), block.v_channel(), step)
 
 
-def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Tile]:
-    """A tile's number of key blocks, and where the first lies."""
+def _trim_values(block: Block, trimmer: Trimmer, at: Tile, rows: Int32, step: Int32) -> None:
+    v, channel = block.arguments.v, block.v_channel()
+    channel.acquire(step)
+    near, far = _ends(v, at, block.v_tiles(), channel.slot(step))
+    matrix = block.v_tiles()[None, None, channel.slot(step)]
+    trimmer.load(lambda barrier: cute.copy(v.atom, far, near, tma_bar_ptr=barrier), matrix, rows, channel.full(step))
+
+
+@cute.jit
+def _load_own_values(block: Block, trimmer: Any, at: Tile, rows: Int32, step: Int32) -> None:
+    """The sequence has `rows` left from `at` on."""
+    if const_expr(trimmer is None):
+        _load_values(block, at, step)
+    elif rows < block.plan.config.tile_n:
+        _trim_values(block, trimmer, at, rows, step)
+    else:
+        _load_values(block, at, step)
+
+
+def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Int32, Tile]:
+    """A tile's number of key blocks, the keys from the first of them to the sequence's end, and where that lies."""
     mask = block.mask(tile := block.tile(turn))
-    return mask.blocks, block.arguments.lengths.keys.for_tma(
-        Tile(mask.origin, block.scheduler.kv_head(tile), tile.batch)
-    )
+    first = Tile(mask.origin, block.scheduler.kv_head(tile), tile.batch)
+    return mask.blocks, mask.keys, block.arguments.lengths.keys.for_load(first)
 
 
 def _drain(block: Block, steps: Int32) -> None:
@@ -54,23 +73,24 @@ def _drain(block: Block, steps: Int32) -> None:
 @cute.jit
 def stream_keys_and_values(block: Block) -> None:
     """From each tile's last key block to its first. V trails K by a step, which is the order in which slots free."""
-    step = Int32(0)
+    step = rows = Int32(0)
+    trimmer = Trimmer.create(block.tail_barrier()) if const_expr(block.plan.spec.varlen) else None
     before = Tile(Int32(0), Int32(0), Int32(0))
     for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks, first = _keys_of(block, turn)
+        blocks, keys, first = _keys_of(block, turn)
         for done in cutlass.range(blocks, unroll=1):
             at = Tile(first.row + (blocks - 1 - done) * block.plan.config.tile_n, first.head, first.batch)
             _load_keys(block, at, step)
             if step > 0:
-                _load_values(block, before, step - 1)
-            before = at
+                _load_own_values(block, trimmer, before, rows, step - 1)
+            before, rows = at, keys - (at.row - first.row)
             step += 1
-    _load_values(block, before, step - 1)
+    _load_own_values(block, trimmer, before, rows, step - 1)
     _drain(block, step)
 
 
 def _queries_of(block: Block, warpgroup: Int32, turn: Int32) -> Tile:
-    return block.arguments.lengths.queries.for_tma(block.share(warpgroup, block.tile(turn)))
+    return block.arguments.lengths.queries.for_load(block.share(warpgroup, block.tile(turn)))
 
 
 def _load_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:

@@ -122,6 +122,9 @@ class Block:
         barriers = cute.recast_ptr(self.smem + self.plan.barrier_offset, dtype=Int64)
         return Channel(barriers + 2 * slots_before, stages, ctas)
 
+    def tail_barrier(self) -> cute.Pointer:
+        return self._channel(self.plan.slots, 0).barriers
+
     def k_channel(self) -> Channel:
         return self._channel(0, self.plan.config.kv_stages, self.plan.config.ctas)
 
