@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint setup
+.PHONY: run test lint notebook setup
 
 run: setup
 	$(VENV)/bin/tune fmha --hd 64 --seq 4096
@@ -15,6 +15,10 @@ lint: setup
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+notebook: setup
+	$(PIP) --editable '.[notebook]'
+	$(VENV)/bin/jupyter lab dashboards/results.ipynb
 
 setup: $(VENV)/.ready
 

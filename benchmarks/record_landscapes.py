@@ -1,11 +1,12 @@
 """Records whole landscapes, for judging the search and the estimate with no GPU.
 
-python benchmarks/record_landscapes.py build land.bundle      anywhere
-python benchmarks/record_landscapes.py time land.bundle DIR   on the GPU host
+python benchmarks/record_landscapes.py build land.bundle                anywhere
+python benchmarks/record_landscapes.py time land.bundle DIR [NAME...]   on the GPU host
 """
 
 import random
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -18,15 +19,14 @@ from fmhatune.records import Variant
 from fmhatune.search.workshop import Workshop
 from fmhatune_kernels.problem import Problem
 
-# None is among the shapes on which the defaults were chosen or the estimate was fitted. They share their kernels.
+# None is among the shapes on which the defaults were chosen or the estimate was fitted.
 SHAPES = {
-    "short-batch": Problem.of(128, 384, batch=40, heads=12, causal=True),
+    "encoder": Problem.of(64, 512, batch=24, heads=12),
     "prefill": Problem.of(128, 3000, batch=1, heads=28, kv_heads=4, causal=True),
     "chunk": Problem.of(128, 256, 6144, batch=2, heads=32, kv_heads=8, causal=True),
 }
 KNOBS = {
     "tile_m": [128, 192],
-    "tile_n": [64, 80, 96, 128],
     "thread_layout": ["2wg", "2wg_pingpong", "3wg", "3wg_pingpong"],
     "kv_stages": [2, 4],
     "rescale": ["lazy", "speculative"],
@@ -34,6 +34,7 @@ KNOBS = {
     "o_path": ["smem"],
     "ctas": [1],
 }
+TILE_N = {64: [64, 96, 128], 128: [64, 80, 96, 128]}
 CLOSE_UP = 16  # The best are timed again together, since a search is judged by which of them it finds.
 
 
@@ -41,7 +42,7 @@ def build(path: Path) -> None:
     with closing(open_supply()) as supply:
         variants = []
         for spec in dict.fromkeys(problem.spec for problem in SHAPES.values()):
-            space = supply.space("sm90", spec, KNOBS)
+            space = supply.space("sm90", spec, {**KNOBS, "tile_n": TILE_N[spec.hd]})
             variants += [Variant("sm90", spec, config) for config in (space.default, *map(space.config, space.points))]
         write_bundle(path, supply, fetch_all(supply, variants))
 
@@ -49,10 +50,11 @@ def build(path: Path) -> None:
 def record(shop: Workshop, problem: Problem) -> Landscape:
     """Each variant races the default."""
     assert shop.gpu
-    space = shop.supply.space(shop.arch, problem.spec, KNOBS)
+    space = shop.supply.space(shop.arch, problem.spec, {**KNOBS, "tile_n": TILE_N[problem.hd]})
     _, default = shop.try_config(problem, space.default)
     (usual,) = shop.gpu.race(problem, [default], FINAL[shop.timing])
     times, spills, contenders, noise = {}, {}, {}, []
+    start = time.monotonic()
     for point in space.points:
         result, contenders[point] = shop.try_config(problem, space.config(point))
         times[point], spills[point] = None, result.resources.spill_bytes or 0
@@ -60,11 +62,12 @@ def record(shop: Workshop, problem: Problem) -> Landscape:
             own, other = shop.gpu.race(problem, [contenders[point], default], TRIAL[shop.timing])
             times[point] = round(usual.time_us * time_ratio(own, other).median, 2)
             noise += [round(sample / own.time_us, 4) for sample in own.samples_us]
+    trial_seconds = round((time.monotonic() - start) / len(space), 3)
     best = sorted(filter(times.get, times), key=lambda point: times[point] or 0)[:CLOSE_UP]
     *again, other = shop.gpu.race(problem, [*map(contenders.__getitem__, best), default], FINAL[shop.timing])
     times |= {p: round(usual.time_us * time_ratio(own, other).median, 2) for p, own in zip(best, again, strict=True)}
     about = (problem, shop.arch, shop.gpu.card.name, shop.supply.source_hash(shop.arch), space.knobs)
-    return Landscape(*about, times, spills, random.Random(0).sample(noise, min(len(noise), 200)))
+    return Landscape(*about, times, spills, random.Random(0).sample(noise, min(len(noise), 200)), trial_seconds)
 
 
 if __name__ == "__main__":
@@ -72,5 +75,5 @@ if __name__ == "__main__":
         build(Path(sys.argv[2]))
     else:
         with Workshop.open(bundle=sys.argv[2]) as workshop:
-            for name, shape in SHAPES.items():
-                record(workshop, shape).write(Path(sys.argv[3], f"{name}.json"))
+            for name in sys.argv[4:] or SHAPES:
+                record(workshop, SHAPES[name]).write(Path(sys.argv[3], f"{name}.json"))

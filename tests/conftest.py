@@ -7,7 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from fmhatune import machine
+from fmhatune.build import compiler as compiling
+from fmhatune.build import link
 from fmhatune.build.supply import open_supply
+from fmhatune.devices.gpu import Gpu
+from support.standins import CARD
 
 ROOT = Path(__file__).parent.parent
 # Compiled kernels outlive a test run, apart from the user's own.
@@ -55,6 +59,19 @@ def bundle_flags(request):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(machine, "cards", lambda: ())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def script(monkeypatch, tmp_path):
+    """Swaps the compiler and the GPU for stand-ins, and returns a function that says how they misbehave."""
+    monkeypatch.setenv("FMHATUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(machine, "cards", lambda: (CARD,))
+    monkeypatch.setattr(compiling.Compiler, "entry_point", "support.standins:compile_into")
+    monkeypatch.setattr(compiling.Compiler, "fetch_fa4", lambda *_: None)
+    monkeypatch.setattr(compiling, "version", lambda _: "4.9.0")
+    monkeypatch.setattr(link, "runtime_archive", lambda: None)
+    monkeypatch.setattr(Gpu, "station", "support.standins:Station")
+    return lambda by_tile_n: monkeypatch.setenv("STAND_IN", json.dumps(by_tile_n))
 
 
 @pytest.fixture

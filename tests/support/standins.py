@@ -4,11 +4,17 @@ import json
 import os
 import random
 import time
+from dataclasses import replace
+from pathlib import Path
 
 from fmhatune.build.artifact import FILES, Artifact
+from fmhatune.devices.gpu import Gpu
 from fmhatune.families import family_of
+from fmhatune.machine import Card
 from fmhatune.measure.contender import OURS
 from fmhatune.records import Resources, Timing, Verdict
+
+CARD = Card("NVIDIA Stand-in", "sm90", "580.1", "GPU-0", 80 * 2**30)
 
 
 def _script(config):
@@ -41,11 +47,18 @@ def _misbehave(how):
         time.sleep(600)
 
 
+def open_gpu(patience_seconds):
+    """On a node of a test's cluster."""
+    Gpu.station = "support.standins:Station"
+    return Gpu(replace(CARD, uuid=f"GPU-{os.getpid()}"), patience_seconds)
+
+
 class Station:
     """A variant takes 100 us at a tile_n of 128, and more the further it is from that. Peers take 110."""
 
     def __init__(self, problem, uuid):
         self._raced, self._chance = set(), random.Random(problem.seq)
+        self._trace = f"{uuid} {problem.seq} {os.environ.get('NODE')}"
 
     def versions(self):
         return {"torch_version": "stand-in"}
@@ -79,6 +92,10 @@ class Station:
         return [us * (1 + 0.03 * round / rounds) * self._chance.gauss(1, 0.01) for round in range(rounds)]
 
     def race(self, contenders, pace):
+        if log := os.environ.get("RACE_LOG"):
+            with Path(log).open("a") as file:
+                file.write(f"{self._trace} {len(contenders)}\n")
+            time.sleep(0.1)
         others = int(os.environ.get("OTHER_PROCESSES", 0))
         times = [self._time(each, final=len(contenders) != 2) for each in contenders]
         return [Timing(self._samples(us, pace.rounds), [1755], [690.0], ["power_cap"], others) for us in times]

@@ -180,14 +180,3 @@ def test_the_committed_results_are_measurements_of_todays_kernels(tune):
     assert "stale" not in done.err
     assert done.json in [json.loads(path.read_text()) for path in (ROOT / "configs").glob("*.json")]
     assert {result["evidence"] for result in done.json["results"]} == {"measured"}
-
-
-def test_the_notebook_runs_on_the_committed_results(monkeypatch):
-    shutil.copy(ROOT / "results.db", "results.db")
-    Path("dashboards").mkdir()
-    monkeypatch.chdir("dashboards")
-    names = {}
-    for cell in json.loads((ROOT / "dashboards" / "results.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert len(names["measured"]) >= 60

@@ -1,13 +1,12 @@
 """The functions of the package's top level."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fmhatune.build.supply import space_for
 from fmhatune.errors import UsageError
-from fmhatune.search.loop import Budget, Outcome, Search
-from fmhatune.search.workshop import Workshop
+from fmhatune.search.campaign import Campaign, Means, workshops
+from fmhatune.search.loop import Budget, Outcome
 from fmhatune.space import Narrowing
 from fmhatune.store.choose import in_order
 from fmhatune.store.results import Store
@@ -16,26 +15,6 @@ from fmhatune_kernels.problem import Problem
 
 if TYPE_CHECKING:
     import pandas
-
-
-def searches(
-    shop: Workshop,
-    store: Store,
-    problems: Sequence[Problem],
-    narrowing: Narrowing,
-    config: Mapping[str, object] | None,
-    label: str | None,
-    seed: int,
-) -> Iterator[Search]:
-    """One for each problem. Whatever is wrong with any of them is raised before the first."""
-    store.database.require_writable()
-    spaces = {}
-    for problem in problems:
-        if shop.gpu:
-            shop.gpu.require_room(problem)
-        if (spec := problem.spec) not in spaces:
-            spaces[spec] = space_for(shop.supply, shop.arch, spec, narrowing, config)
-    return (Search(shop, store, shop.study(each, label), spaces[each.spec], seed) for each in problems)
 
 
 def tune(
@@ -54,16 +33,19 @@ def tune(
     until_settled: bool = False,
     label: str | None = None,
     db: Path | str = "results.db",
+    devices: str | None = None,
+    ray: str | None = None,
     **shape: Any,
 ) -> Outcome:
     """Does what `tune fmha` does. `shape` takes the other problem flags, such as `kv_heads` and `window`."""
     problem, store = Problem.of(hd, seq, **shape), Store(db)
     if (trials is not None and trials < 1) or (seconds is not None and seconds <= 0):
         raise UsageError("trials and seconds must be more than 0")
-    with Workshop.open(arch, bundle, timing, family=family) as shop:
-        return next(searches(shop, store, [problem], knobs or {}, config, label, seed)).run(
-            Budget(trials, seconds, until_settled)
-        )
+    campaign = Campaign(store, [problem], Budget(trials, seconds, until_settled), knobs or {}, config, label, seed)
+    with workshops(Means(arch, timing, bundle, family, devices=devices, ray=ray)) as shops:
+        if len(shops) > 1:
+            raise UsageError("the devices are of several models, and a call gives one result: choose those of one")
+        return campaign.run(shops)[0]
 
 
 def results(db: Path | str = "results.db") -> "pandas.DataFrame":

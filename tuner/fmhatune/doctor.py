@@ -1,5 +1,6 @@
 """What this machine can do, and how to get the rest."""
 
+import itertools
 import os
 from dataclasses import dataclass
 
@@ -12,6 +13,14 @@ from fmhatune.paths import cache_dir
 from fmhatune.workers.nursery import Nursery, WorkerLost
 
 _OLDEST_DRIVER = 580  # for CUDA 13
+_EXTRAS = (
+    ("fa4 peer", "fa4", ("flash-attn-4",), ""),
+    ("report", "report", ("plotly",), ""),
+    ("serve", "serve", ("plotly", "fastapi", "uvicorn"), ""),
+    ("notebook", "notebook", ("plotly", "ipywidgets", "jupyterlab"), ""),
+    ("transformers", "transformers", ("transformers",), ""),
+    ("ray", "ray", ("ray",), "; Ray installs a `tune` of its own, so type `fmhatune` for this program"),
+)
 
 
 @dataclass(frozen=True)
@@ -70,12 +79,10 @@ def _measure() -> Ability:
     return Ability("measure", not obstacle, obstacle or f"{card.name} ({card.arch}), driver {card.driver}")
 
 
-def _fa4() -> Ability:
-    if release := installed("flash-attn-4"):
-        return Ability("fa4 peer", True, f"flash-attn-4 {release}")
-    return Ability(
-        "fa4 peer", False, "optional: install the extra 'fmhatune[fa4]', or use a bundle that was built with it"
-    )
+def _extra(name: str, extra: str, packages: tuple[str, ...], note: str) -> Ability:
+    if all(map(installed, packages)):
+        return Ability(name, True, ", ".join(f"{package} {installed(package)}" for package in packages) + note)
+    return Ability(name, False, f"optional: install 'fmhatune[{extra}]'{note}")
 
 
 def _cache() -> Ability:
@@ -85,4 +92,4 @@ def _cache() -> Ability:
 
 
 def examine() -> list[Ability]:
-    return [_compile(), _emulate(), _measure(), _fa4(), _cache()]
+    return [_compile(), _emulate(), _measure(), _cache(), *itertools.starmap(_extra, _EXTRAS)]

@@ -18,6 +18,10 @@ class Card:
     uuid: str
     memory_bytes: int
 
+    @property
+    def model(self) -> tuple[str, str]:
+        return self.name, self.driver
+
 
 def _describe(nvml: Any, index: int) -> Card:
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
@@ -54,6 +58,19 @@ def cards() -> tuple[Card, ...]:
     except pynvml.NVMLError:
         return ()
     return tuple(visible(found, os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+
+def chosen_cards(devices: str) -> list[Card]:
+    """From `all` or `0,1`. Numbers count the cards that CUDA_VISIBLE_DEVICES leaves."""
+    if not (here := cards()):
+        raise UsageError("--devices needs a GPU, and there is none: see `tune doctor`")
+    if devices.strip().lower() == "all":
+        return [card for card in here if card.arch in ARCHS] or list(here)
+    numbered, words = {str(number): card for number, card in enumerate(here)}, map(str.strip, devices.split(","))
+    try:
+        return [numbered[word] for word in dict.fromkeys(words)]
+    except KeyError as error:
+        raise UsageError(f"--devices takes all, or numbers among {', '.join(numbered)}, not {error}") from None
 
 
 def card_for(arch: str) -> Card | None:

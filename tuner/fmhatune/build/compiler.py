@@ -1,7 +1,7 @@
 """Compiles variants in parallel workers, through the cache."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -29,15 +29,19 @@ class Compiler:
     entry_point = "fmhatune.build.compile:compile_into"
 
     def __init__(self, jobs: int | None = None, family: Path | None = None) -> None:
-        link.runtime_archive()
-        link.c_compiler()
         self._file = family and family.absolute()
         self.family_name = family.stem if family else None
-        self.dsl_version = version("nvidia-cutlass-dsl")
+        self.dsl_version = self._find_dsl()
         self.jobs = jobs or min(machine.cores(), _MAX_JOBS)
         self._nurseries: dict[str, Nursery] = {}
         self._closed = False
         self._lock = threading.Lock()
+        self._building: dict[Path, threading.Lock] = {}
+
+    def _find_dsl(self) -> str:
+        link.runtime_archive()
+        link.c_compiler()
+        return version("nvidia-cutlass-dsl")
 
     def resolve_arch(self, arch: str) -> str:
         return machine.resolve_arch(arch, self._file)
@@ -79,19 +83,28 @@ class Compiler:
                 self._nurseries[target] = Nursery([self.entry_point.partition(":")[0]], env)
             return self._nurseries[target]
 
+    def _cached(self, folder: Path, fill: Callable[[Path], object]) -> Path:
+        """Searches that want the same kernel at once share one build."""
+        with self._building.setdefault(folder, threading.Lock()):
+            if not cache.is_whole(folder):
+                cache.publish(folder, fill)
+        return folder
+
+    def _compile(self, variant: Variant, into: Path) -> None:
+        family = self.family(variant.arch)
+        what = (variant, family.source_hash, self._file)
+        self._nursery(family.target).run(self.entry_point, into, *what, timeout=_BUILD_SECONDS)
+
     def fetch(self, variant: Variant) -> Artifact:
         """Failures are not cached: the cause may have been the machine's."""
         family = self.family(variant.arch)
         folder = cache.entry("kernels", asdict(variant), family.target, family.source_hash, self.dsl_version)
-        if not cache.is_whole(folder):
-            run, what = self._nursery(family.target).run, (variant, family.source_hash, self._file)
-            try:
-                cache.publish(folder, lambda at: run(self.entry_point, at, *what, timeout=_BUILD_SECONDS))
-            except WorkerLost as lost:
-                cache.require_room(folder)
-                plan = family.plan(variant.spec, variant.config)
-                return Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns), str(lost))
-        return read_artifact(folder)
+        try:
+            return read_artifact(self._cached(folder, lambda scratch: self._compile(variant, scratch)))
+        except WorkerLost as lost:
+            cache.require_room(folder)
+            plan = family.plan(variant.spec, variant.config)
+            return Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns), str(lost))
 
     def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
         parts = {**problem.to_json(), "dtype": {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]}
@@ -99,9 +112,7 @@ class Compiler:
             return None
         spec = fa4_build.Fa4Spec(arch=arch, **parts)
         folder = cache.entry("fa4", asdict(spec), release, self.dsl_version)
-        if not cache.is_whole(folder):
-            cache.publish(folder, lambda scratch: fa4_build.build(spec, scratch))
-        return folder
+        return self._cached(folder, lambda scratch: fa4_build.build(spec, scratch))
 
     def close(self) -> None:
         with self._lock:

@@ -42,6 +42,8 @@ def fmha(
     label: Annotated[str | None, Option(metavar="TEXT", help="Keep these results apart under a name.")] = None,
     db: options.Db = options.DEFAULT_DB,
     jobs: options.Jobs = None,
+    devices: Annotated[str | None, Option(metavar="0,1|all", help="Use these GPUs. Default: the first.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Build and time on a Ray cluster.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Search: build variants, check each, time it, and store the results."""
@@ -49,25 +51,26 @@ def fmha(
     seconds = None if time is None else parsing.seconds(time)
     patience = parsing.seconds(timeout, "--timeout")
 
-    from fmhatune.api import searches
+    from fmhatune.search.campaign import Campaign, Means, workshops
     from fmhatune.search.loop import Budget
-    from fmhatune.search.workshop import Workshop
     from fmhatune.store.results import Store
 
-    store, outcomes = Store(db), []
-    with Workshop.open(shape.arch, bundle, timing, jobs, family=family, patience_seconds=patience) as shop:
-        for search in searches(shop, store, problems, narrowing, pinned, label, seed):
-            output.remark(f"{search.study.problem} on {output.where(search.study)}")
-            with output.progress() as step:
-                outcomes.append(
-                    search.run(Budget(trials, seconds, until_settled), lambda r, *count: step(output.trial(r), *count))
-                )
-            if not as_json:
-                _show(outcomes[-1])
+    campaign = Campaign(Store(db), problems, Budget(trials, seconds, until_settled), narrowing, pinned, label, seed)
+    means = Means(shape.arch, timing, bundle, family, jobs, patience, devices, ray)
+    with workshops(means) as shops, output.progress() as step:
+        outcomes = campaign.run(
+            shops,
+            watch=lambda result, *count: step(
+                f"{result.study.problem}: " * (len(problems) > 1) + output.trial(result), *count
+            ),
+            started=lambda study: output.remark(f"{study.problem} on {output.where(study)}"),
+            finished=(lambda _: None) if as_json else _show,
+        )
     if as_json:
         output.emit(output.one_or_all([{**o.to_json(), "weight": shape.mix[o.study.problem]} for o in outcomes]))
     else:
-        output.weighted(shape.mix, [(outcome.best, outcome.peers) for outcome in outcomes])
+        for start in range(0, len(outcomes), len(problems)):  # a model of card at a time
+            output.weighted(shape.mix, [(each.best, each.peers) for each in outcomes[start : start + len(problems)]])
     if outcomes[0].study.gpu is None:
         _say_how_to_measure(shape, outcomes[0].study, family)
     for outcome in outcomes:

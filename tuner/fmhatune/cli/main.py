@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fmhatune
-from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, stored, variants
+from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, stored, variants, views
 from fmhatune.errors import UsageError
 
 _INTERRUPTED = 130
@@ -20,7 +20,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(fmha.fmha)
 for command in (variants.space, variants.build, variants.check, bench.bench, ablate.ablate, compare.compare):
     app.command()(command)
-for command in (stored.best, stored.query, stored.export, stored.merge, machine.emulate, machine.doctor):
+for command in (stored.best, stored.query, stored.export, stored.merge, views.report, views.serve, views.notebook):
+    app.command()(command)
+for command in (machine.emulate, machine.doctor):
     app.command()(command)
 app.add_typer(inspect.app, name="inspect")
 
@@ -58,5 +60,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = run(sys.argv[1:])
     if status == _INTERRUPTED:
-        output.remark("interrupted: finished trials are stored, and the same command resumes")
+        resumes = ": finished trials are stored, and the same command resumes"
+        output.remark(f"interrupted{resumes if sys.argv[1:2] in (['fmha'], ['ablate']) else ''}")
     sys.exit(status)

@@ -34,7 +34,7 @@ def say(text: str = "") -> None:
 
 
 def remark(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    print(f"{plain(text)}\n", end="", file=sys.stderr, flush=True)  # In one write, since searches run in threads.
 
 
 def against(text: str) -> NoReturn:
@@ -68,7 +68,7 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda line, done, total: remark(f"[{done}/{total}] {line}")
         return
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=_console(stderr=True), transient=True) as bar:
+    with Progress(*columns, console=_console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("starting", total=None)
         yield lambda line, done, total: bar.update(task, description=plain(line), completed=done, total=total)
 
@@ -130,7 +130,8 @@ def describe(result: Result) -> None:
 def weighted(mix: Mix, races: Sequence[tuple[Result | None, Sequence[PeerResult]]]) -> None:
     """How a mix of problems fares against each peer."""
     if len(mix) > 1 and (found := totals(mix, races)):
-        say(f"Weighted mean time of a call, over the {len(mix)} problems or those that a peer ran:")
+        gpu = next(best.study.gpu for best, _ in races if best)
+        say(f"Weighted mean time of a call on the {gpu}, over the {len(mix)} problems or those that a peer ran:")
         headings = ["peer", ">problems", ">ours (us)", ">theirs (us)", ">speedup", ">at worst", "worst shape"]
         figures = [(t.ours_us, t.peer_us, t.peer_us / t.ours_us, t.worst_speedup) for t in found]
         cells = [map(number, each, (".1f", ".1f", ".3f", ".3f")) for each in figures]

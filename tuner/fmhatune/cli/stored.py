@@ -22,20 +22,17 @@ def _filters(arch: str | None, timing: str | None, label: str | None) -> dict[st
     return {name: [value] for name, value in wanted.items() if value}
 
 
-def _on(gpu: str | None, results: list[Result]) -> list[Result]:
-    return [result for result in results if (gpu or "").lower() in (result.study.gpu or "").lower()]
-
-
 def _best(
     shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None, family: Path | None
 ) -> list[Result]:
     """For each problem named, or for all that are stored if none is."""
-    from fmhatune.store.choose import best_of_each
-    from fmhatune.store.results import Store, about
+    from fmhatune.store.choose import best_for
+    from fmhatune.store.results import Store
 
     problems, arch = shape.problems() if shape.given else [], shape.only_arch or machine.gpu_arch()
-    filters = {**_filters(arch, timing, label), **about(problems), "family": [family and family.stem]}
-    best = best_of_each([r for r in _on(gpu, Store(db).bests(filters)) if not problems or r.study.problem in problems])
+    best = best_for(
+        Store(db), set(problems), {**_filters(arch, timing, label), "family": [family and family.stem]}, gpu
+    )
     missing = [problem for problem in problems if all(result.study.problem != problem for result in best)]
     if missing or not best:
         what = f"no {f'{arch} ' if arch else ''}result that passed{f' for {missing[0]}' if missing else ''}"
@@ -81,7 +78,7 @@ def query(
 ) -> None:
     """List stored results, failures included. Each problem flag that is given is a filter."""
     from fmhatune.space import spell
-    from fmhatune.store.choose import in_order
+    from fmhatune.store.choose import in_order, on_card
     from fmhatune.store.results import Store
     from fmhatune.store.table import write_csv
 
@@ -92,7 +89,7 @@ def query(
     suite, narrowing = shape.mix if shape.named else None, parsing.narrowing(settings)
     filters = _filters(shape.only_arch, timing, label) | ({"family": [family.stem]} if family else {})
     filters |= {} if shape.named else shape.filters()
-    found = _on(gpu, Store(db).results(filters))
+    found = on_card(gpu, Store(db).results(filters))
     if found and (unknown := narrowing.keys() - {name for result in found for name in result.config}):
         raise UsageError(f"unknown knob {min(unknown)!r}: the knobs are {', '.join(found[0].config)}")
     results = in_order(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fmhatune.compare.comparison import Comparison, drifts
 from fmhatune.errors import UsageError
-from fmhatune.measure.ratio import RISK, Interval, change, median_interval, time_ratio
+from fmhatune.measure.ratio import MIN_EFFECT, RISK, Interval, change, median_interval, time_ratio
 from fmhatune.records import Result, config_key
 from fmhatune.store.results import Filters, Store
 from fmhatune_kernels.problem import Problem
@@ -70,6 +70,12 @@ def _compare(a: Side, old: Result, b: Side, new: Result, risk: float, effect: fl
         return replace(so_far, note="not timed" if old.status == "ok" else "A has none that passes")
     ratio, note = _ratio(a, old, b, new, risk)
     return replace(so_far, verdict=change(ratio, effect), ratio=ratio, note=note)
+
+
+def compare_studies(store: Store, old: Result, new: Result) -> Comparison:
+    """Two studies of one problem, card and timing mode, by their best results."""
+    side = Side("", store, {})
+    return _compare(side, old, side, new, RISK, MIN_EFFECT)
 
 
 def compare_stored(a: Side, b: Side, problems: Sequence[Problem], effect: float) -> list[Comparison]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fmhatune.devices.device import Device
 from fmhatune.devices.lock import exclusive
 from fmhatune.errors import UsageError
 from fmhatune.machine import Card
@@ -11,12 +12,10 @@ from fmhatune.records import Timing, Verdict
 from fmhatune.workers.nursery import Nursery, Worker, WorkerLost
 from fmhatune_kernels.problem import Problem
 
-# The gate keeps copies of the inputs and a float32 reference, and works on chunks of scores.
-_COPIES, _SCRATCH_BYTES = 6, 2 * 2**30
 _START_SECONDS, _RACE_SECONDS = 180, 10
 
 
-class Gpu:
+class Gpu(Device):
     """Holds one problem at a time. A call that loses its worker raises `WorkerLost`; the next one gets another."""
 
     station = "fmhatune.devices.gpu_worker:Station"
@@ -28,11 +27,6 @@ class Gpu:
         self._nursery = Nursery([self.station.partition(":")[0]], env)
         self._worker: Worker | None = None
         self._problem: Problem | None = None
-
-    def require_room(self, problem: Problem) -> None:
-        if (needed := _COPIES * problem.tensor_bytes + _SCRATCH_BYTES) > self.card.memory_bytes:
-            room = f"checking it takes {needed / 2**30:.0f} GiB of {self.card.memory_bytes / 2**30:.0f}"
-            raise UsageError(f"the shape is too large for the {self.card.name}: {room}")
 
     def _ready(self, problem: Problem) -> Worker:
         if self._worker is None or not self._worker.alive:
@@ -78,7 +72,6 @@ class Gpu:
         return list(self._call(problem, ".race", contenders, pace, launches=launches, seconds=_RACE_SECONDS))
 
     def joules(self, problem: Problem, contender: Contender) -> float | None:
-        """For one call, under steady load."""
         try:
             energy: float | None = self._call(problem, ".joules", contender, launches=10, seconds=_RACE_SECONDS)
         except WorkerLost:
@@ -86,7 +79,6 @@ class Gpu:
         return energy
 
     def matrix_tflops(self, problem: Problem, timing: str) -> float:
-        """The rate of a large matrix product: what the card can do with no softmax in the way."""
         return float(self._call(problem, ".matrix_tflops", FINAL[timing], seconds=_RACE_SECONDS))
 
     def close(self) -> None:

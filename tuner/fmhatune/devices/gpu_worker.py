@@ -18,7 +18,7 @@ from fmhatune.measure.telemetry import Telemetry
 from fmhatune.peers.kernels import Fa4Peer, TorchPeer
 from fmhatune.records import Timing, Verdict
 from fmhatune.runtime.call import Kernel
-from fmhatune.runtime.library import GpuKernel
+from fmhatune.runtime.library import GpuKernel, require_cuda_13
 from fmhatune_kernels.problem import Problem
 
 _KEPT_GRAPHS = 32
@@ -29,6 +29,7 @@ class Station:
     """One problem's inputs and right answers on the card."""
 
     def __init__(self, problem: Problem, uuid: str) -> None:
+        require_cuda_13()
         if not torch.cuda.is_available():
             raise UsageError(f"torch {torch.__version__} cannot use the GPU: `tune doctor` says what is missing")
         torch.set_float32_matmul_precision("highest")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fmhatune.build.artifact import Artifact
-from fmhatune.devices.gpu import Gpu
+from fmhatune.devices.device import Device
 from fmhatune.families import family_of
 from fmhatune.machine import Card
 from fmhatune.measure.contender import OURS, Contender, Pace
@@ -23,7 +24,7 @@ from fmhatune_kernels.problem import Problem, Spec
 class Landscape:
     """Every variant of a narrowed space on one problem. A variant that failed has no time.
 
-    `noise` holds samples over their race's median, as recorded.
+    `noise` holds samples over their race's median, as recorded. `trial_seconds` is what a variant took, gate included.
     """
 
     problem: Problem
@@ -34,6 +35,7 @@ class Landscape:
     times_us: dict[Point, float | None]
     spill_bytes: dict[Point, int]
     noise: list[float]
+    trial_seconds: float
 
     @classmethod
     def read(cls, path: Path) -> "Landscape":
@@ -42,12 +44,12 @@ class Landscape:
         spills = {tuple(row[:-2]): row[-2] for row in data["variants"]}
         knobs = {name: tuple(values) for name, values in data["knobs"].items()}
         about = (Problem(**data["problem"]), data["arch"], data["gpu"], data["source_hash"])
-        return cls(*about, knobs, times, spills, data["noise"])
+        return cls(*about, knobs, times, spills, data["noise"], data["trial_seconds"])
 
     def write(self, path: Path) -> None:
         about = {"problem": self.problem.to_json(), "arch": self.arch, "gpu": self.gpu, "source_hash": self.source_hash}
-        head = json.dumps({**about, "knobs": self.knobs, "noise": self.noise})[:-1]
-        rows = ",\n".join(json.dumps([*point, self.spill_bytes[point], time]) for point, time in self.times_us.items())
+        head = json.dumps({**about, "knobs": self.knobs, "noise": self.noise, "trial_seconds": self.trial_seconds})[:-1]
+        rows = ",\n".join(json.dumps([*point, self.spill_bytes[point], us]) for point, us in self.times_us.items())
         path.write_text(f'{head}, "variants": [\n{rows}\n]}}\n')
 
     @cached_property
@@ -101,10 +103,14 @@ class ReplaySupply:
         """It holds nothing open."""
 
 
-class ReplayGpu(Gpu):
-    """Answers with the recorded times and noise. Its card's name says so, in whatever is stored."""
+class ReplayGpu(Device):
+    """Answers with the recorded times and noise. Its card's name says so, in whatever is stored.
 
-    def __init__(self, landscape: Landscape, seed: int = 0) -> None:
+    In `real_time`, a trial takes as long as one did in the recording, and any other race as long as its pace says.
+    """
+
+    def __init__(self, landscape: Landscape, seed: int = 0, real_time: bool = False) -> None:
+        self._trial_seconds = landscape.trial_seconds * real_time
         self.card = Card(f"Replay of {landscape.gpu}", landscape.arch, "replay", "replay", 2**60)
         self._times, self._noise, self._chance = list(landscape.times_us.values()), landscape.noise, random.Random(seed)
 
@@ -121,11 +127,10 @@ class ReplayGpu(Gpu):
         return Verdict("ok") if self._time(contender) else Verdict("wrong", None, "it failed when it was recorded")
 
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
+        if self._trial_seconds:
+            time.sleep(self._trial_seconds if pace.thrifty else pace.heat_seconds + pace.seconds)
         times = [self._time(contender) or 0 for contender in contenders]
-        return [Timing([time * noise for noise in self._chance.choices(self._noise, k=pace.rounds)]) for time in times]
+        return [Timing([us * noise for noise in self._chance.choices(self._noise, k=pace.rounds)]) for us in times]
 
     def joules(self, problem: Problem, contender: Contender) -> float | None:
         return None
-
-    def close(self) -> None:
-        """It has no worker."""

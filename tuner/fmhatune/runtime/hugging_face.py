@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmhatune.errors import UsageError
+from fmhatune.errors import require_extra
 from fmhatune.runtime.operator import Attention, load
 
 _REFUSED = {
@@ -117,9 +117,8 @@ def _forward(
 
 def register_transformers(table: str | os.PathLike[str] | None = None, name: str = "fmhatune") -> None:
     """After this, a model loaded with `attn_implementation=name` runs the table's kernels, or else the shipped ones."""
-    try:
-        from transformers import AttentionInterface, AttentionMaskInterface
-    except ImportError:
-        raise UsageError("Transformers 5 is not installed: install 'fmhatune[transformers]'") from None
+    require_extra("transformers", "transformers")
+    from transformers import AttentionInterface, AttentionMaskInterface
+
     AttentionInterface.register(name, partial(_forward, Attention("") if table is None else load(table)))
     AttentionMaskInterface.register(name, _mask)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fmhatune.errors import UsageError
 from fmhatune.families import ARCHS
@@ -19,7 +20,8 @@ class _Recipe(NamedTuple):
     function: Callable[..., None]
     scalars: tuple[Any, ...]
     lse_shape: torch.Size | None
-    unused_lse: torch.Tensor | None
+    unused_lse: Tensor | None
+    dense: bool
 
 
 _RECIPES: dict[tuple[Any, ...], _Recipe] = {}
@@ -41,43 +43,45 @@ def kernel_for(source: str, device: torch.device, problem: Problem) -> tuple[Cal
     return load_function(source_named(source).library(arch, name, problem)), sm_count
 
 
-def launch(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, starts: tuple[torch.Tensor, ...], options: Options, source: str
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """O, and the LSE if it is asked for. A packed batch comes as a batch of 1, with contiguous int32 `starts`."""
-    layouts = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype
-    key = layouts, q.device, k.device, v.device, options, source
+def _key(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], source: str) -> tuple[Any, ...]:
+    return (
+        q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
+        q.device, k.device, v.device, q.requires_grad or k.requires_grad or v.requires_grad, options, source,
+    )  # fmt: skip
+
+
+def again(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: tuple[Any, ...], source: str) -> Any:
+    """What `launch` returns, for a call that is like an earlier one and so needs no checks. For any other, None."""
     try:
-        recipe = _RECIPES.get(key)
-    except TypeError:  # What cannot be hashed is refused below.
-        recipe = None
-    if recipe is None or (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
-        return _first_time(q, k, v, starts, options, source, key)
-    function, scalars, lse_shape, unused_lse = recipe
-    o = torch.empty_like(q, memory_format=torch.contiguous_format)
-    lse = lse_shape and q.new_empty(lse_shape, dtype=torch.float32)
-    function(q, k, v, o, unused_lse if lse_shape is None else lse, *scalars, *starts)
-    return o, lse  # type: ignore[return-value]
+        function, scalars, lse_shape, lse, dense = _RECIPES[_key(q, k, v, options, source)]
+    except (KeyError, TypeError, AttributeError):
+        return None
+    if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
+        return None
+    o = torch.empty_like(q) if dense else q.new_empty(q.shape)
+    if lse_shape:
+        lse = q.new_empty(lse_shape, dtype=torch.float32)
+    function(q, k, v, o, lse, *scalars, *starts)
+    return o, lse
 
 
-def _first_time(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    starts: tuple[torch.Tensor, ...],
-    options: Options,
-    source: str,
-    key: tuple[Any, ...],
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def launch(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: Options, source: str) -> Any:
+    """O, and an LSE that means nothing unless asked for. A packed batch is a batch of 1, with int32 `starts`."""
+    if done := again(q, k, v, starts, options, source):
+        return done
     problem = problem_of(q, k, v, options)
     function, sm_count = kernel_for(source, q.device, problem)
     call = make_call(problem, q, k, v, options.scale, *starts)
     if not settle_if_empty(call):
         function(*(arguments := call.arguments(sm_count)))
-        pairs = zip((q, k, v), arguments, strict=False)
-        if all((given.data_ptr(), given.stride()) == (used.data_ptr(), used.stride()) for given, used in pairs):
+        if all(map(_as_given, (q, k, v), arguments)):
             if len(_RECIPES) >= _MOST_RECIPES:
                 _RECIPES.clear()
-            lse = (call.lse.shape, None) if problem.lse else (None, call.lse)
-            _RECIPES[key] = _Recipe(function, tuple(arguments[5 : len(arguments) - len(starts)]), *lse)
-    return call.o, call.lse if problem.lse else None
+            scalars, dense = tuple(arguments[5 : len(arguments) - len(starts)]), q.stride() == call.o.stride()
+            lse_shape, unused = (call.lse.shape, None) if problem.lse else (None, call.lse)
+            _RECIPES[_key(q, k, v, options, source)] = _Recipe(function, scalars, lse_shape, unused, dense)
+    return call.o, call.lse
+
+
+def _as_given(given: Tensor, used: Tensor) -> bool:
+    return not given.requires_grad and (given.data_ptr(), given.stride()) == (used.data_ptr(), used.stride())

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
+from fmhatune.errors import UsageError
 from fmhatune.runtime.call import Call
+
+
+def require_cuda_13() -> None:
+    if not str(torch.version.cuda).startswith("13"):
+        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no GPU"
+        raise UsageError(f"torch {torch.__version__} is built for {built}: install a build for CUDA 13 (cu130)")
 
 
 @cache
@@ -15,6 +22,7 @@ def _share_cuda_runtime() -> None:
     """A kernel's library names no CUDA runtime. It uses the one that torch does, once that is global."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
+    require_cuda_13()
     ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path, mode=ctypes.RTLD_GLOBAL)
 
 

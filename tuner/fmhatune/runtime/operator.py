@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from fmhatune.runtime import sources
 from fmhatune.runtime.arguments import Options, packing_of, refuse, require_tensors
-from fmhatune.runtime.launch import card, launch
+from fmhatune.runtime.launch import again, card, launch
 from fmhatune.table import read_table
 from fmhatune_kernels.problem import checked_softcap, checked_window
 
@@ -26,7 +28,7 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 def _real(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     *options, source = (tuple(value) if isinstance(value, list) else value for value in rest)
     o, lse = launch(q, k, v, tuple(starts), Options(*options), source)  # type: ignore[arg-type]
-    return o, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+    return o, lse if Options(*options).lse else q.new_empty(0, dtype=torch.float32)  # type: ignore[arg-type]
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
@@ -38,12 +40,14 @@ _LIBRARY.impl("attention", _real, "CompositeExplicitAutograd")  # type: ignore[n
 torch.library.register_fake("fmhatune::attention", _fake, lib=_LIBRARY)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: Options, source: str) -> Any:
+def _unwatched(q: Any) -> bool:
     """The dispatcher would double a call's cost, so it is passed by unless something is tracing."""
-    if not torch.compiler.is_compiling():
-        watched = type(q) is not Tensor or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-        if not (watched or q.requires_grad or k.requires_grad or v.requires_grad):
-            return launch(q, k, v, starts, options, source)
+    return not is_compiling() and type(q) is Tensor and not _len_torch_dispatch_stack() and not _is_tracing()
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: Options, source: str) -> Any:
+    if _unwatched(q):
+        return launch(q, k, v, starts, options, source)
     causal, scale, window, softcap, lse, packing = options
     extras = checked_window(window, causal), checked_softcap(softcap)
     return torch.ops.fmhatune.attention(q, k, v, list(starts), bool(causal), scale, *extras, bool(lse), packing, source)
@@ -73,12 +77,14 @@ class Attention:
         The causal mask and the (left, right) window align to the bottom right. The LSE is float32 (batch, heads, seq).
         `config` is a dict of knobs, or the path of an export.
         """
-        require_tensors(q, k, v)
+        source = self._source if config is None else sources.name_of(config)
+        options = causal, scale, tuple(window) if type(window) is list else window, softcap, return_lse, None
         if others:
             refuse(others)
-        options = Options(causal, scale, tuple(window) if type(window) is list else window, softcap, return_lse)
-        o, lse = _run(q, k, v, (), options, self._source if config is None else sources.name_of(config))
-        return (o, lse) if return_lse else o
+        if not (done := _unwatched(q) and again(q, k, v, (), options, source)):
+            require_tensors(q, k, v)
+            done = _run(q, k, v, (), Options(*options), source)
+        return tuple(done) if return_lse else done[0]
 
     def varlen(
         self,

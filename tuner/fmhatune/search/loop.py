@@ -17,6 +17,7 @@ from fmhatune.search.workshop import Prepared, Workshop
 from fmhatune.space import Space
 from fmhatune.store.results import Race, Run, Store
 from fmhatune.workers.nursery import WorkerLost
+from fmhatune.workers.threads import in_background
 
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
@@ -89,13 +90,20 @@ class Search:
         history, shop = list(self._results.values()), self._shop
         proposer = Proposer(self._store, self.study, self._space, shop.family, history, self._seed)
         ahead: deque[Future[Prepared]] = deque()
-        while len(self._results) < goal and (time.monotonic() < deadline or not self._results):
-            while len(ahead) < shop.lookahead and proposer.taken < goal:
+        judging: deque[Future[tuple[Result, Race]]] = deque()
+        while len(self._results) < goal:
+            leader = next(self._ranked(), None)
+            width = shop.gpu.width if shop.gpu and leader else 1  # The first trial sets the scale for the rest.
+            while len(ahead) + len(judging) < shop.lookahead + width - 1 and proposer.taken < goal:
                 ahead.append(shop.prepare(self.study.problem, proposer.propose()))
-            if budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE:
+            settled = budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE
+            while ahead and len(judging) < width and not (settled or (self._results and time.monotonic() > deadline)):
+                judging.append(in_background(self._judge, ahead.popleft(), leader))
+            if not judging:
                 break
             # In the order proposed, so that a seed decides the search and the builds' speeds do not.
-            result, race = self._judge(ahead.popleft().result())
+            result, race = judging.popleft().result()
+            shop.require_open()
             self._store.add(self._run, result, race)
             self._results[config_key(result.config)] = result
             proposer.learn(result)
@@ -112,11 +120,10 @@ class Search:
     def _contender(self, result: Result) -> Contender:
         return Prepared(self._shop.supply.fetch(self._shop.variant(self.study.problem, result.config))).contender
 
-    def _judge(self, prepared: Prepared) -> tuple[Result, Race]:
-        result = self._shop.check(self.study, prepared)
+    def _judge(self, build: Future[Prepared], leader: Result | None) -> tuple[Result, Race]:
+        result = self._shop.check(self.study, prepared := build.result())
         if result.status != "ok" or not self._shop.gpu:
             return result, ()
-        leader = next(self._ranked(), None)
         rival = self._contender(leader) if leader else prepared.contender  # The first races a copy of itself.
         try:
             own, other = self._shop.gpu.race(self.study.problem, [prepared.contender, rival], TRIAL[self._shop.timing])
@@ -146,6 +153,7 @@ class Search:
             del earlier[0]
         revised = {result.id: replace(result, standing=None) for result in earlier}
         revised |= {result.id: result for result in final.ours}
+        self._shop.require_open()
         self._store.add_final(self._run, list(revised.values()), final.peers, final.timings)
         self._results = {key: revised.get(result.id, result) for key, result in self._results.items()}
         return final.peers

@@ -9,6 +9,7 @@ from typing import Self
 from fmhatune import machine
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.supply import Supply, open_supply
+from fmhatune.devices.device import Device
 from fmhatune.devices.emulator import Emulator
 from fmhatune.devices.gpu import Gpu
 from fmhatune.errors import UsageError
@@ -17,6 +18,8 @@ from fmhatune.measure.contender import OURS, Contender
 from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
+
+_MOST_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,15 @@ class Prepared:
 
 
 class Workshop:
-    def __init__(self, supply: Supply, arch: str, gpu: Gpu | None, timing: str = "sustained") -> None:
+    def __init__(
+        self, supply: Supply, arch: str, gpu: Device | None, timing: str = "sustained", emulator: Emulator | None = None
+    ) -> None:
+        if timing not in TIMINGS:
+            raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
         self.supply, self.arch, self.gpu, self.timing = supply, arch, gpu, timing
         self.family = supply.family(arch)
-        self.emulator = None if gpu else Emulator()
-        self._threads = ThreadPoolExecutor(supply.jobs)
+        self.emulator = None if gpu else emulator or Emulator()
+        self._threads, self._closed = ThreadPoolExecutor(supply.jobs), False
 
     @classmethod
     def open(
@@ -56,8 +63,6 @@ class Workshop:
         cls, supply: Supply, arch: str, timing: str, emulate: bool = False, patience_seconds: float | None = None
     ) -> Self:
         """On a GPU of the architecture if there is one, or else in the emulator."""
-        if timing not in TIMINGS:
-            raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
         arch = supply.resolve_arch(arch)
         card = None if emulate else machine.card_for(arch)
         return cls(supply, arch, Gpu(card, patience_seconds) if card else None, timing)
@@ -65,7 +70,16 @@ class Workshop:
     def __enter__(self) -> Self:
         return self
 
+    def require_open(self) -> None:
+        """Closing kills the workers, which must not be stored as their variants' crashes."""
+        if self._closed:
+            raise UsageError("the run was stopped")
+
+    def stop(self) -> None:
+        self._closed = True
+
     def __exit__(self, *_: object) -> None:
+        self.stop()
         self._threads.shutdown(wait=False, cancel_futures=True)
         for part in (self.gpu, self.emulator, self.supply):
             if part:
@@ -75,7 +89,7 @@ class Workshop:
     @property
     def lookahead(self) -> int:
         """How many variants to have under way. A choice made ahead knows less, so none is where it saves no time."""
-        return self.supply.jobs + 1 if self.supply.compiles or self.emulator else 1
+        return min(self.supply.jobs, _MOST_AHEAD) + 1 if self.supply.compiles or self.emulator else 1
 
     def study(self, problem: Problem, label: str | None = None) -> Study:
         name, driver, timing = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None,) * 3

@@ -1,10 +1,11 @@
 """Which stored result is the best. Times from different cards, modes or kernel sources are never ranked together."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from fmhatune import machine
 from fmhatune.records import Result, Study
+from fmhatune.store.results import Filters, Store, about
 from fmhatune_kernels.problem import Problem
 
 
@@ -28,6 +29,16 @@ def nearest_winners(bests: Sequence[Result], problem: Problem) -> list[Result]:
     """What was fastest at this head size, on any card and with any source: configs worth trying, likeliest first."""
     timed = (best for best in reversed(bests) if best.time_us is not None and best.study.problem.hd == problem.hd)
     return sorted(timed, key=lambda best: _unlikeness(problem, best.study))
+
+
+def on_card(gpu: str | None, results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if (gpu or "").lower() in (result.study.gpu or "").lower()]
+
+
+def best_for(store: Store, problems: Collection[Problem], filters: Filters, gpu: str | None) -> list[Result]:
+    """For each of the problems that has a result, or for all that are stored if none is named."""
+    bests = on_card(gpu, store.bests({**filters, **about(problems)}))
+    return best_of_each([result for result in bests if not problems or result.study.problem in problems])
 
 
 def best_of_each(bests: Sequence[Result]) -> list[Result]:

@@ -37,7 +37,11 @@ def about(problems: Collection[Problem]) -> Filters:
     return {field.name: {getattr(p, field.name) for p in problems} for field in fields(Problem)} if problems else {}
 
 
-def _from_row(kind: Any, row: Any, **given: Any) -> Any:
+def only(study: Study) -> Filters:
+    return {name: [value] for name, value in _columns(study).items()}
+
+
+def from_row(kind: Any, row: Any, **given: Any) -> Any:
     return kind(**{field.name: row[field.name] for field in fields(kind) if field.name not in given}, **given)
 
 
@@ -91,7 +95,14 @@ class Store:
         return self._read(_joined(filters or {}).order_by(schema.results.c.created_at))
 
     def history(self, study: Study) -> list[Result]:
-        return self.results({name: [value] for name, value in _columns(study).items()})
+        return self.results(only(study))
+
+    def page(self, filters: Filters, offset: int, limit: int) -> tuple[int, list[Result]]:
+        """How many results there are, and some of them, oldest first."""
+        query = _joined(filters)
+        count = self.rows(query.with_only_columns(func.count().label("count")))
+        some = query.order_by(schema.results.c.created_at, schema.results.c.id).offset(offset).limit(limit)
+        return count[0]["count"] if count else 0, self._read(some)
 
     def bests(self, filters: Filters) -> list[Result]:
         """Each study's best result that passed. The study that was run last comes last."""
@@ -123,43 +134,50 @@ class Store:
             beside = select(schema.timings, schema.peers.c.name, run.torch_version, run.cudnn_version)
             tables = schema.timings.join(schema.peers).join(schema.runs, run.id == row.run_id)
             peers = connection.execute(beside.select_from(tables).where(row.race == own["race"])).mappings().all()
-        named = {f"{p['name']} {p['cudnn_version']} in torch {p['torch_version']}": _from_row(Timing, p) for p in peers}
-        return _from_row(Timing, own), named
+        named = {f"{p['name']} {p['cudnn_version']} in torch {p['torch_version']}": from_row(Timing, p) for p in peers}
+        return from_row(Timing, own), named
 
-    def _read(self, query: Select[Any]) -> list[Result]:
+    def rows(self, query: Select[Any]) -> Sequence[Any]:
         if not self.database.exists:
             return []
         with self.database.transaction() as connection:
-            rows = connection.execute(query).mappings().all()
+            return connection.execute(query).mappings().all()
+
+    def _read(self, query: Select[Any]) -> list[Result]:
+        rows = self.rows(query)
         try:
-            studies = {run: _study(row) for run, row in {row["run_id"]: row for row in rows}.items()}
+            studies = {run: study_of(row) for run, row in {row["run_id"]: row for row in rows}.items()}
             stale = {study: staleness(study) for study in set(studies.values())}
             return [_result(row, study, stale[study]) for row in rows for study in [studies[row["run_id"]]]]
         except (ValueError, TypeError) as error:
             raise UsageError(f"the database {self.database.path} holds a damaged result: {error}") from error
 
 
-def _joined(filters: Filters) -> Select[Any]:
-    def allowed(column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
-        return column.in_(values) | column.is_(None) if None in values else column.in_(values)
+def conditions(filters: Filters) -> list[ColumnElement[bool]]:
+    columns = ((schema.runs.c[name], values) for name, values in filters.items())
+    return [
+        column.in_(values) | column.is_(None) if None in values else column.in_(values) for column, values in columns
+    ]
 
+
+def _joined(filters: Filters) -> Select[Any]:
     query = select(schema.results, *(column for column in schema.runs.c if column.name != "id"))
     query = query.select_from(schema.results.join(schema.runs))
-    return query.where(*(allowed(schema.runs.c[name], values) for name, values in filters.items()))
+    return query.where(*conditions(filters))
 
 
-def _study(row: Any) -> Study:
-    study: Study = _from_row(Study, row, problem=_from_row(Problem, row))
+def study_of(row: Any) -> Study:
+    study: Study = from_row(Study, row, problem=from_row(Problem, row))
     return study
 
 
 def _result(row: Any, study: Study, stale: str | None) -> Result:
     parts = {
         "config": dict(json.loads(row["config"])),
-        "resources": _from_row(Resources, row),
-        "standing": None if row["low_us"] is None else _from_row(Standing, row),
+        "resources": from_row(Resources, row),
+        "standing": None if row["low_us"] is None else from_row(Standing, row),
     }
-    result: Result = _from_row(Result, row, study=study, stale=stale, **parts)
+    result: Result = from_row(Result, row, study=study, stale=stale, **parts)
     return result
 
 

@@ -25,6 +25,9 @@ class WorkerLost(Exception):
         super().__init__(" ".join(_COLOURS.sub("", detail).split())[:400])
         self.status = status
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerLost, (self.status, str(self))
+
 
 class Nursery:
     """Forks workers from a process that has imported `preload`. Safe to share between threads."""

@@ -1,0 +1,68 @@
+"""What the search asks of whatever times kernels: a GPU here, one on another host, several, or a recording."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fmhatune.errors import UsageError
+from fmhatune.machine import Card
+from fmhatune.measure.contender import Contender, Pace
+from fmhatune.records import Timing, Verdict
+from fmhatune_kernels.problem import Problem
+
+# The gate keeps copies of the inputs and a float32 reference, and works on chunks of scores.
+_COPIES, _SCRATCH_BYTES = 6, 2 * 2**30
+
+
+class DeviceLost(Exception):
+    """Its host has gone. That says nothing of the kernel, so the work is tried again elsewhere."""
+
+
+class Device:
+    """A device that passes requests on overrides `ask`. One that does the work overrides the requests themselves."""
+
+    card: Card
+    size = 1  # how many cards
+
+    @property
+    def width(self) -> int:
+        """How many trials of one problem it can take at once."""
+        return 1
+
+    def expect(self, problems: Sequence[Problem]) -> None:
+        """Hears which problems are not yet finished."""
+
+    def ask(self, request: str, problem: Problem, *arguments: Any) -> Any:
+        raise NotImplementedError(request)
+
+    def require_room(self, problem: Problem) -> None:
+        if (needed := _COPIES * problem.tensor_bytes + _SCRATCH_BYTES) > self.card.memory_bytes:
+            room = f"checking it takes {needed / 2**30:.0f} GiB of {self.card.memory_bytes / 2**30:.0f}"
+            raise UsageError(f"the shape is too large for the {self.card.name}: {room}")
+
+    def versions(self, problem: Problem) -> dict[str, str]:
+        return dict(self.ask("versions", problem))
+
+    def refusal(self, problem: Problem, contender: Contender) -> str | None:
+        """Why a peer will not take the problem, if it will not."""
+        reason: str | None = self.ask("refusal", problem, contender)
+        return reason
+
+    def check(self, problem: Problem, contender: Contender) -> Verdict:
+        verdict: Verdict = self.ask("check", problem, contender)
+        return verdict
+
+    def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
+        """On one card. Raises `WorkerLost` if a kernel faults or hangs."""
+        return list(self.ask("race", problem, list(contenders), pace))
+
+    def joules(self, problem: Problem, contender: Contender) -> float | None:
+        """For one call, under steady load."""
+        energy: float | None = self.ask("joules", problem, contender)
+        return energy
+
+    def matrix_tflops(self, problem: Problem, timing: str) -> float:
+        """The rate of a large matrix product: what the card can do with no softmax in the way."""
+        return float(self.ask("matrix_tflops", problem, timing))
+
+    def close(self) -> None:
+        """Ends its workers, if it has any."""

@@ -1,0 +1,93 @@
+"""Several cards of one model as one device. Each race runs whole on one card, so cards are never compared."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fmhatune.devices.device import Device, DeviceLost
+from fmhatune.errors import UsageError
+from fmhatune_kernels.problem import Problem
+
+_MOST_TRIES = 3
+
+
+class Pool(Device):
+    """A card keeps to one problem while it can, since making its inputs and reference takes longer than a trial."""
+
+    patience_seconds = 600.0  # for a card to join, when all are lost
+
+    def __init__(self, members: Sequence[Device]) -> None:
+        self.card = members[0].card
+        self._holds: dict[Device, Problem | None] = dict.fromkeys(members)
+        self._busy: set[Device] = set()
+        self._unfinished: set[Problem] = set()
+        self._closed, self._change = False, threading.Condition()
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return len(self._holds)
+
+    @property
+    def width(self) -> int:
+        return max(math.ceil(self.size / (len(self._unfinished) or 1)), 1)
+
+    def expect(self, problems: Sequence[Problem]) -> None:
+        with self._change:
+            self._unfinished = set(problems)
+            self._change.notify_all()
+
+    def add(self, member: Device) -> None:
+        with self._change:
+            self._holds[member] = None
+            self._change.notify_all()
+
+    def _choose(self, problem: Problem) -> Device | None:
+        """One that holds the problem, or else holds none. A problem with no card takes any, but spares a lone one."""
+        idle, counts = [member for member in self._holds if member not in self._busy], Counter(self._holds.values())
+        ready = [member for member in idle if self._holds[member] == problem]
+        free = [member for member in idle if self._holds[member] not in self._unfinished]
+        spare = [member for member in idle if counts[self._holds[member]] > 1]
+        return next(iter(ready or free or (() if counts[problem] else spare or idle)), None)
+
+    def _borrow(self, problem: Problem) -> Device:
+        with self._change:
+            while not self._closed:
+                if member := self._choose(problem):
+                    self._busy.add(member)
+                    self._holds[member] = problem
+                    return member
+                if not self._change.wait(self.patience_seconds) and not self._holds:
+                    raise UsageError(f"every {self.card.name} is lost, and none has joined: the same command resumes")
+        raise UsageError("the devices have been closed")
+
+    def ask(self, request: str, problem: Problem, *arguments: Any) -> Any:
+        for _ in range(_MOST_TRIES + self.size):
+            member, lost = self._borrow(problem), False
+            try:
+                return getattr(member, request)(problem, *arguments)
+            except DeviceLost:
+                lost = True
+            finally:
+                with self._change:
+                    self._busy.remove(member)
+                    if lost:
+                        del self._holds[member]
+                    self._change.notify_all()
+        raise UsageError(f"one host after another was lost while it worked on {problem}: the same command resumes")
+
+    def close(self) -> None:
+        with self._change:
+            self._closed, members = True, list(self._holds)
+            self._change.notify_all()
+        for member in members:
+            member.close()
+
+
+def by_model(devices: Sequence[Device]) -> list[Pool]:
+    """Different models, or one under different drivers, give different results."""
+    groups: dict[tuple[str, str], list[Device]] = {}
+    for device in devices:
+        groups.setdefault(device.card.model, []).append(device)
+    return list(map(Pool, groups.values()))

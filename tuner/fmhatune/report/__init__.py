@@ -1,0 +1,1 @@
+"""Views of a database, and their three fronts: a notebook, one HTML file and a live service."""

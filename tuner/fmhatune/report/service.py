@@ -1,0 +1,144 @@
+"""The views, live, and a JSON API for other machines. It only reads."""
+
+import ipaddress
+from collections.abc import Awaitable, Callable, Collection
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+import fmhatune
+from fmhatune.cli.options import Shape
+from fmhatune.errors import UsageError
+from fmhatune.records import Result
+from fmhatune.report import page
+from fmhatune.report.views import Views
+from fmhatune.store import browse, export
+from fmhatune.store.choose import best_for
+from fmhatune.store.results import Filters, Store
+
+
+class Selection(BaseModel):
+    """The problem flags, as on the command line, and the other parts of a study."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, str_max_length=1000)
+
+    hd: str | None = None
+    seq: str | None = Field(None, examples=["4096", "4k"])
+    seq_k: str | None = None
+    batch: str | None = None
+    heads: str | None = None
+    kv_heads: str | None = None
+    dtype: Literal["bf16", "fp16"] | None = None
+    causal: bool | None = None
+    lse: bool | None = None
+    window: str | None = Field(None, examples=["4095,0"])
+    softcap: float | None = None
+    varlen: bool | None = None
+    arch: Literal["sm90", "sm100"] | None = None
+    timing: Literal["sustained", "rested"] | None = None
+    label: str | None = None
+    family: str | None = None
+    gpu: str | None = Field(None, description="A part of the card's name.")
+
+    def shape(self) -> Shape:
+        return Shape(**{name: value for name, value in self if name in Shape.__annotations__ and name != "arch"})
+
+    def filters(self) -> Filters:
+        return {name: [value] for name, value in self if name in ("arch", "timing", "label", "family") and value}
+
+
+class Paging(Selection):
+    offset: int = Field(0, ge=0, le=2**40)
+    limit: int = Field(100, ge=1, le=1000)
+
+
+def _typed(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except UsageError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+def _host_is_ours(header: str, names: Collection[str], any_address: bool) -> bool:
+    """A page elsewhere can point a name of its own at this machine, but it cannot do that with a bare address."""
+    try:
+        host = urlsplit(f"//{header}").hostname or ""
+        return "@" not in header and (host in names or ipaddress.ip_address(host).is_loopback or any_address)
+    except ValueError:
+        return False
+
+
+def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -> FastAPI:
+    """`names` are the host names that it answers to beside localhost."""
+    # The interactive documentation would load its scripts from the internet.
+    app = FastAPI(title="fmhatune", version=fmhatune.__version__, docs_url=None, redoc_url=None)
+    names, shell = {"localhost", *map(str.lower, names)}, cache(lambda: page.page(None))
+    views_at = lru_cache(1)(lambda stamp: Views(db))
+
+    def views() -> Views:
+        return views_at(browse.stamp(Store(db)))
+
+    @lru_cache(256)
+    def best_of(stamp: str, asked: Selection) -> list[Result]:
+        problems = _typed(lambda: asked.shape().problems() if asked.shape().given else [])
+        found = best_for(Store(db), set(problems), {"family": [None], **asked.filters()}, asked.gpu)
+        missing = set(problems) - {result.study.problem for result in found}
+        if missing or not found:
+            raise HTTPException(404, f"no result that passed is stored for {min(map(str, missing), default='that')}")
+        return found
+
+    @app.middleware("http")
+    async def check_host(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:
+        if not _host_is_ours(request.headers.get("host", ""), names, any_address):
+            return JSONResponse({"detail": "the Host header names another machine: see --allow-host"}, 400)
+        response = await go_on(request)
+        response.headers.update({"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"})
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    def name_the_parameter(_: Request, error: RequestValidationError) -> Response:
+        return JSONResponse({"detail": "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors())}, 422)
+
+    @app.exception_handler(UsageError)
+    def database_trouble(_: Request, error: UsageError) -> Response:
+        return JSONResponse({"detail": str(error)}, 503)
+
+    @app.get("/", include_in_schema=False)
+    def index() -> HTMLResponse:
+        return HTMLResponse(shell())
+
+    @app.get("/view/{route:path}", include_in_schema=False)
+    def view(route: str) -> Response:
+        try:
+            return JSONResponse(page.answer(views(), route))
+        except KeyError:
+            raise HTTPException(404, "there is no such view") from None
+
+    @app.get("/api/best")
+    def best(asked: Annotated[Selection, Query()]) -> dict[str, Any]:
+        """The best stored result for one problem, as `tune best --json` prints it. It needs `hd` and `seq`."""
+        _typed(lambda: asked.shape().problem())
+        return best_of(views().stamp, asked)[0].to_json()
+
+    @app.get("/api/export")
+    def table(asked: Annotated[Selection, Query()]) -> dict[str, Any]:
+        """A table of the best configs, as `tune export` writes it, for some problems or for all."""
+        return export.document(Store(db), export.of_one_source(best_of(views().stamp, asked)))
+
+    @app.get("/api/results")
+    def results(asked: Annotated[Paging, Query()]) -> dict[str, Any]:
+        """Stored results, oldest first, failures included. Each parameter that is given is a filter."""
+        now, filters = views(), {**asked.filters(), **_typed(lambda: asked.shape().filters())}
+        if asked.gpu:
+            gpus = {study.gpu or "" for card in now.cards.values() for study in card.studies.values()}
+            filters["gpu"] = [gpu for gpu in gpus if asked.gpu.lower() in gpu.lower()]
+        total, some = now.store.page(filters, asked.offset, asked.limit)
+        return {"total": total, "offset": asked.offset, "limit": asked.limit, "results": [r.to_json() for r in some]}
+
+    return app
