@@ -135,7 +135,7 @@ def test_nodes_die_and_join_in_mid_run(tune, on_ray, tmp_path):
         cluster.add("builder", cpus=1)
         cluster.add("spare", cpus=1)
         cluster.add("first", gpus=1)
-        (thread := threading.Thread(target=upheaval)).start()
+        (thread := threading.Thread(target=upheaval, daemon=True)).start()
         done = tune(f"fmha {ONE} --set kv_stages=2,3 --seq 1k,2k --ray {cluster.address} --json")
         thread.join()
     stored = Counter((r.study.problem.seq, str(r.config), r.status) for r in Store(Path("results.db")).results())

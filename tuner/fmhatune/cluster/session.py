@@ -36,7 +36,7 @@ class Session:
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError) as error:
                 raise UsageError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
-        self._task = ray.remote(guarded).options(num_cpus=1, max_retries=_RETRIES)
+        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(guarded)
 
     def nodes_with(self, resource: str) -> dict[str, int]:
         alive = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1)

@@ -1,0 +1,41 @@
+"""The wheel, installed outside the checkout. Its dependencies are borrowed from this environment."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.dsl
+def test_the_installed_wheel_searches_emulates_and_reports(no_gpu, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", ".", ROOT)
+    venv.create("env")
+    python, tune = tmp_path / "env/bin/python", tmp_path / "env/bin/fmhatune"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *Path().glob("*.whl"))
+    # A plain path runs none of that folder's own .pth files, so the checkout stays out. The DSL needs its own.
+    ours, borrowed = next(Path("env").glob("lib/*/site-packages")), Path(sysconfig.get_path("purelib"))
+    (ours / "borrowed.pth").write_text(f"{borrowed}\n{borrowed / 'nvidia_cutlass_dsl/dsl_packages'}\n")
+
+    best = json.loads(run(tune, "fmha", "--hd", "64", "--seq", "4k", "--trials", "2", "--json"))["best"]
+    assert (best["status"], best["evidence"]) == ("ok", "emulated")
+    run(tune, "report")
+    run(tune, "notebook")
+    assert "estimated TFLOP/s" in Path("report.html").read_text()
+    code = """import fmhatune, fmhatune_kernels.problem as p, fmhatune.runtime.sources as s
+print(fmhatune.__file__, p.__file__, s.Shipped().config("sm90", None, p.Problem.of(128, 1024))["tile_n"])"""
+    *files, tile_n = run(python, "-c", code).split()
+    assert all(Path(file).is_relative_to(tmp_path) for file in files)
+    assert int(tile_n) > 0
