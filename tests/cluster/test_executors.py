@@ -44,8 +44,10 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def on_ray(script, monkeypatch):
+    from fmhatune.cluster.builds import RayCompiler
     from fmhatune.cluster.gpus import Recruiter
 
+    monkeypatch.setattr(RayCompiler, "fetch_fa4", lambda *_: None)
     monkeypatch.setattr(Recruiter, "opener", "support.standins:open_gpu")
     monkeypatch.setattr(machine, "cards", lambda: ())
 
@@ -80,6 +82,7 @@ def test_one_problem_uses_every_card_and_each_fault_costs_one_variant(tune, exec
 
 def test_problems_are_shared_out_and_a_second_run_repeats_nothing(tune, executor):
     for _ in range(2):
+        executor.log.write_text("")
         done = tune(f"fmha {ONE} --set tile_n=128 --seq 1k,2k,3k --trials 3 {executor.flags} --json")
         assert [(each["problem"]["seq"], len(each["trials"])) for each in done.json] == [
             (1024, 3),
@@ -87,7 +90,7 @@ def test_problems_are_shared_out_and_a_second_run_repeats_nothing(tune, executor
             (3072, 3),
         ]
         assert len(Store("results.db").results()) == 9
-    assert len({card for card, *_ in races(executor.log)}) == 2
+        assert len({card for card, *_ in races(executor.log)}) == 2
 
 
 def test_different_models_are_different_results(tune, script, monkeypatch):

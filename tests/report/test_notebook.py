@@ -14,14 +14,14 @@ from fmhatune.report.views import Views
     [
         ("shipped", "FlashAttention-4", "estimated TFLOP/s"),
         ("emulated", "nothing was timed", "Measured:"),
-        ("empty", "tune fmha", "plotly"),
+        ("empty", "tune fmha", "vnd.plotly"),
     ],
 )
 def test_the_notebook_runs(request, tune, database, shown, absent):
     request.getfixturevalue(database)
     assert tune("notebook").status == 0
     assert tune("notebook").status == 2
-    notebook = NotebookClient(nbformat.read("results.ipynb", 4), timeout=300).execute()
+    notebook = NotebookClient(nbformat.read("results.ipynb", 4), timeout=120).execute()
     widgets = notebook.metadata["widgets"]["application/vnd.jupyter.widget-state+json"]["state"].values()
     outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
     outputs += [each for widget in widgets for each in widget["state"].get("outputs", ())]

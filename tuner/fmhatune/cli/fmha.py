@@ -1,7 +1,9 @@
 """`tune fmha`: the search."""
 
 import shlex
+import sys
 from collections import Counter
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -57,7 +59,8 @@ def fmha(
 
     campaign = Campaign(Store(db), problems, Budget(trials, seconds, until_settled), narrowing, pinned, label, seed)
     means = Means(shape.arch, timing, bundle, family, jobs, patience, devices, ray)
-    with workshops(means) as shops, output.progress() as step:
+    # Ray reports a lost node on standard output.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout), workshops(means) as shops, output.progress() as step:
         outcomes = campaign.run(
             shops,
             watch=lambda result, *count: step(

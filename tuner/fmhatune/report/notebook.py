@@ -9,23 +9,21 @@ from fmhatune.errors import require_extra
 from fmhatune.report.parts import COLOURS, Section
 from fmhatune.report.views import EMPTY, Views
 
-
-def _text(text: str, tag: str, style: str = "") -> Any:
-    from IPython.display import HTML
-
-    return HTML(f'<{tag} class="mathjax_ignore tex2jax_ignore" style="{style}">{html.escape(text)}</{tag}>')
+_NO_MATHEMATICS = "mathjax_ignore tex2jax_ignore"
 
 
-def _pieces(section: Section) -> Iterable[Any]:
-    from IPython.display import HTML
-    from plotly.graph_objects import Figure
+def _text(text: str, tag: str, style: str = "") -> dict[str, Any]:
+    return {"text/html": f'<{tag} class="{_NO_MATHEMATICS}" style="{style}">{html.escape(text)}</{tag}>'}
 
+
+def _pieces(section: Section) -> Iterable[dict[str, Any]]:
+    """As Jupyter's bundles, by media type."""
     yield _text(section.title, "h3")
     yield _text(section.note, "p")
-    yield from map(Figure, section.figures)
+    yield from ({"application/vnd.plotly.v1+json": figure} for figure in section.figures)
     for table in filter(len, section.tables):
-        cells = table.to_html(index=False, na_rep="", classes="mathjax_ignore tex2jax_ignore")
-        yield HTML(f'<div style="max-height: 24em; overflow: auto">{cells}</div>')
+        cells = table.to_html(index=False, na_rep="", classes=_NO_MATHEMATICS)
+        yield {"text/html": f'<div style="max-height: 24em; overflow: auto">{cells}</div>'}
     if section.code:
         yield _text(section.code, "pre")
 
@@ -57,13 +55,14 @@ class Notebook:
             card, shown = self.views.cards[self.card.value], sections()
             banner = _text(card.banner, "p", f"background: {COLOURS[card.kind]}; color: white; padding: 0.4em")
             pieces = [banner, *(piece for section in shown for piece in _pieces(section))]
-            output.clear_output(wait=True)
-            with output:
-                display(*pieces)
+            output.outputs = tuple({"output_type": "display_data", "data": data, "metadata": {}} for data in pieces)
 
         selector.observe(draw, "value")
-        display(*((selector, output) if self.views.cards else _pieces(EMPTY)))
         draw()
+        if self.views.cards:
+            display(selector, output)
+        else:
+            display(*_pieces(EMPTY), raw=True)
 
     def show_card(self) -> None:
         self._follow(self.card, lambda: self.views.overview(self.card.value))

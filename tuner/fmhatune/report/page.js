@@ -4,6 +4,7 @@
 const POLL_MS = 2000;
 const byId = (id) => document.getElementById(id);
 let catalogue;
+let shownProblem; // The selector may be ahead of it.
 let queue = Promise.resolve();
 
 async function ask(route) {
@@ -66,11 +67,12 @@ function offer(id, choices) {
 
 async function showVariant() {
   const variant = byId("variant").value;
-  draw("variant-view", variant ? (await ask(`problem/${byId("problem").value}/${variant}`)).sections : []);
+  draw("variant-view", variant ? (await ask(`problem/${shownProblem}/${variant}`)).sections : []);
 }
 
 async function showProblem() {
-  const { variants, sections } = await ask(`problem/${byId("problem").value}`);
+  shownProblem = byId("problem").value;
+  const { variants, sections } = await ask(`problem/${shownProblem}`);
   draw("problem-view", sections);
   offer("variant", variants);
   await showVariant();
