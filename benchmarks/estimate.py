@@ -1,8 +1,8 @@
 """How well the estimate ranks measurements that it was not fitted to.
 
-python benchmarks/estimate.py                 on the recorded landscapes, from the plan and the spills
-python benchmarks/estimate.py --counts        with the emulator's counts too, which compiles each variant
-python benchmarks/estimate.py --fit results.db    prints the constants that fit a database best
+python benchmarks/estimate.py                     on results.db and the landscapes, from the plan and the spills
+python benchmarks/estimate.py --counts            with the emulator's counts for the landscapes, which compiles them
+python benchmarks/estimate.py --fit results.db    prints the constants that fit its grid at 1k and 16k best
 """
 
 import argparse
@@ -22,11 +22,14 @@ from fmhatune.estimate import Constants, seconds
 from fmhatune.families import family_of
 from fmhatune.records import Variant
 from fmhatune.store.results import Store
+from fmhatune.suites import SUITES
 from fmhatune_kernels.anatomy import Anatomy
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 LANDSCAPES = sorted(Path(__file__).with_name("landscapes").glob("*.json"))
+FITTED = [problem for problem in SUITES["grid"] if problem.seq != 4096]
+GUESS = Constants(4, 2, 1, 130, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1)
 Measured = tuple[Anatomy, int, float]  # with its spills and its microseconds
 
 
@@ -40,24 +43,37 @@ def errors(problem: Problem, rows: list[Measured], constants: Constants) -> np.n
     return np.log([seconds(problem, kernel, spills, constants) * 1e6 / us for kernel, spills, us in rows])
 
 
-def fit(db: Path) -> Constants:
-    """A seeded random descent on the mean absolute error of the logarithm. A shape's own level counts little."""
+def stored(db: Path) -> dict[Problem, list[Measured]]:
     shapes: dict[Problem, list[Measured]] = defaultdict(list)
-    for result in Store(db).results({"arch": ["sm90"]}):
-        if result.score_us and not result.stale:
+    for result in Store(db).results({"arch": ["sm90"], "timing": ["sustained"], "family": [None]}):
+        if result.score_us:
             kernel = anatomy("sm90", result.study.problem, result.config)
             shapes[result.study.problem].append((kernel, result.resources.spill_bytes or 0, result.score_us))
+    return shapes
+
+
+def fit(db: Path) -> Constants:
+    """A seeded random descent on the mean absolute error of the logarithm. A shape's own level counts little.
+
+    A constant pays a little for leaving its first guess, so that one which the data does not decide stays sensible.
+    """
+    shapes = {problem: rows for problem, rows in stored(db).items() if problem in FITTED}
 
     def loss(constants: Constants) -> float:
         each = [errors(problem, rows, constants) for problem, rows in shapes.items()]
-        return float(sum(np.abs(e - 0.8 * np.median(e)).sum() for e in each) / sum(map(len, each)))
+        drift = np.square(np.log(np.divide(constants, GUESS))).mean()
+        return float(sum(np.abs(e - 0.9 * np.median(e)).sum() for e in each) / sum(map(len, each)) + 0.005 * drift)
 
-    chance, best = random.Random(0), (loss(Constants()), Constants())
+    chance, best = random.Random(0), (loss(GUESS), GUESS)
     for _ in range(2000):
-        moved = Constants(*(value * math.exp(chance.gauss(0, 0.15) * (chance.random() < 0.3)) for value in best[1]))
+        moved = Constants(*(value * math.exp(chance.gauss(0, 0.2) * (chance.random() < 0.25)) for value in best[1]))
         best = min(best, (loss(moved), moved))
-    print(f"mean error {best[0]:.3f} over {sum(map(len, shapes.values()))} results")
     return Constants(*(float(f"{value:.3g}") for value in best[1]))
+
+
+def report(name: str, problem: Problem, rows: list[Measured]) -> None:
+    pairs = pandas.DataFrame([(seconds(problem, kernel, spills), us) for kernel, spills, us in rows])
+    print(f"{name}: Spearman {pairs.rank().corr().iloc[0, 1]:.3f} over {len(rows)} variants (target: 0.8)")
 
 
 def judge(path: Path, counts: bool) -> None:
@@ -70,9 +86,8 @@ def judge(path: Path, counts: bool) -> None:
             if counts:
                 folder = supply.fetch(Variant(landscape.arch, problem.spec, config)).folder
                 kernel = kernel._replace(work=count_work(folder, problem.spec, kernel))
-            rows += [(seconds(problem, kernel, landscape.spill_bytes[point]), us)] if us else []
-    spearman = pandas.DataFrame(rows).rank().corr().iloc[0, 1]
-    print(f"{path.stem}: Spearman {spearman:.3f} over {len(rows)} variants (target: 0.8)")
+            rows += [(kernel, landscape.spill_bytes[point], us)] if us else []
+    report(path.stem, problem, rows)
 
 
 if __name__ == "__main__":
@@ -82,5 +97,9 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     if flags.fit:
         print(fit(flags.fit))
-    for path in () if flags.fit else LANDSCAPES:
-        judge(path, flags.counts)
+    else:
+        for shape, measured in stored(Path(__file__).parents[1] / "results.db").items():
+            if shape not in FITTED:
+                report(str(shape), shape, measured)
+        for path in LANDSCAPES:
+            judge(path, flags.counts)

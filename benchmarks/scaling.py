@@ -3,21 +3,49 @@
 python benchmarks/scaling.py [DEVICES...]     by default 1 and 8
 """
 
+import itertools
+import statistics
 import sys
 import tempfile
 import time
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
+
+from sqlalchemy import select
 
 from fmhatune.devices.pool import Pool
 from fmhatune.devices.replay import Landscape, ReplayGpu, ReplaySupply
+from fmhatune.families import family_of
 from fmhatune.search.campaign import Campaign
 from fmhatune.search.loop import Budget
 from fmhatune.search.workshop import Workshop
-from fmhatune.store.results import Store
+from fmhatune.space import knobs_of
+from fmhatune.store import schema
+from fmhatune.store.browse import own_timings
+from fmhatune.store.results import Store, about
+from fmhatune_kernels.problem import Problem
 
-LANDSCAPE = Landscape.read(Path(__file__).with_name("landscapes") / "prefill.json")
 SHAPES, TRIALS = 50, 25
+
+
+def recorded(store: Store, problem: Problem) -> Landscape:
+    """The committed search of a problem, with the time from one of its trials to the next."""
+    study = store.bests(about([problem]))[-1].study
+    trials = store.history(study)
+    stamps = store.rows(select(schema.results.c.created_at).where(schema.results.c.id.in_([t.id for t in trials])))
+    ends = sorted(datetime.fromisoformat(row["created_at"]).timestamp() for row in stamps)
+    knobs = knobs_of(family_of(study.arch))
+    points = {tuple(trial.config[name] for name in knobs): trial for trial in trials}
+    times = {point: trial.score_us for point, trial in points.items()}
+    spills = {point: trial.resources.spill_bytes or 0 for point, trial in points.items()}
+    timings = own_timings(store, [trial.id for trial in trials]).values()
+    noise = [sample / timing.time_us for timing in timings for sample in timing.samples_us]
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(ends))
+    return Landscape(problem, study.arch, study.gpu or "", study.source_hash, knobs, times, spills, noise, seconds)
+
+
+LANDSCAPE = recorded(Store(Path(__file__).parents[1] / "results.db"), Problem.of(64, 4096))
 
 
 def run(devices: int) -> tuple[float, float]:
@@ -32,6 +60,7 @@ def run(devices: int) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    print(f"a trial took {LANDSCAPE.trial_seconds:.2f} s on the {LANDSCAPE.gpu}")
     first = None
     for count in map(int, sys.argv[1:] or (1, 8)):
         seconds, busy = run(count)

@@ -30,7 +30,7 @@ def test_the_notebook_runs(request, tune, database, shown, absent):
 
 
 def test_each_selector_follows_the_one_above(emulated, tune, script):
-    tune("fmha --hd 64 --seq 1k,2k --trials 2")
+    tune("fmha --hd 64 --seq 1k,2k --config {} --set tile_n=96,128")
     notebook = Notebook(emulated)
     assert [len(each.options) for each in (notebook.card, notebook.problem, notebook.variant)] == [2, 2, 2]
     before = notebook.variant.value

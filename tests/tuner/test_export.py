@@ -15,6 +15,7 @@ from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
 
 ROOT = Path(__file__).parents[2]
+FEW = "--config {} --set tile_n=64,96,128"
 SCHEMA = json.loads((Path(fmhatune.__file__).parent / "export.schema.json").read_text())
 
 
@@ -37,7 +38,7 @@ def test_there_are_at_most_four_unless_a_shape_would_have_none():
 
 @pytest.fixture
 def exported(tune, script):
-    assert tune("fmha --hd 64 --seq 1k,4k --trials 3").status == 0
+    assert tune(f"fmha --hd 64 --seq 1k,4k {FEW}").status == 0
     jsonschema.validate(tune("export --with-kernels --out deploy/table.json --json").json, SCHEMA)
     return Path("deploy").rename("moved") / "table.json"
 

@@ -86,7 +86,8 @@ def test_a_config_that_cannot_be_served(config, cause):
         "\ufeffTop seq,\r\n;;\r\nHD; Seq ;CAUSAL;Window;Weight;\r\n64;4K;TRUE;127,0;2,5;\r\n;;;\r\n\r\n128;1k;FALSE",
         "hd\tseq\tcausal\twindow\tweight\r64\t4096.0\tyes\t(127, -1)\t2.5\r128\t1024\t0\t\t".encode("utf-16"),
         b'Caf\xe9\nsep=;\n"--hd";"seq";"causal";"window";"weight"\n64;4k;1;127 0;2.5\n128;1k;;;\n',
-        '[{"hd": 64, "Seq": "4k", "causal": true, "window": [127, 0], "weight": 2.5}, {"hd": 128, "seq": 1024}]',
+        '[{"hd": 64, "Seq": "4k", "causal": true, "window": [127, 0], "weight": 2.5},'
+        ' {"hd": 128, "seq": 1024, "note": "short"}]',
     ],
 )
 def test_files_as_people_save_them(data):
@@ -121,7 +122,7 @@ def test_a_bad_file_names_the_row_and_the_cause(data, cause):
 
 def test_a_mix_is_tuned_summed_up_and_found_again(tune, script):
     Path("mix.csv").write_text('hd,seq,weight,window,softcap\n64,1k,3,,\n64,4k,1,"100,0",30')
-    out = tune("fmha --workload mix.csv --trials 2").out
+    out = tune("fmha --workload mix.csv --config {} --set tile_n=96,128").out
     assert "cudnn 2 100.0 110.0 1.100 1.100 hd=64" in " ".join(out.partition("Weighted")[2].split())
     best = tune("best --workload mix.csv --json").json
     assert [result["problem"]["window"] for result in best] == [None, [100, 0]]

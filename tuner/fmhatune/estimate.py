@@ -14,17 +14,18 @@ from fmhatune_kernels.problem import Problem
 class Constants(NamedTuple):
     """Fitted on Hopper by benchmarks/estimate.py, and used for every architecture. Times are in clocks."""
 
-    sharpness: float = 4.0  # of the soft maximum over the units: they get in each other's way before one is full
-    issue: float = 2.0  # clocks of a warp for each arithmetic instruction
-    handshake: float = 130.0
-    l2_bytes: float = 30.0  # that an SM gets in a clock
-    unstaggered: float = 0.05
-    shallow: float = 0.02  # what two stages cost against many
-    spill: float = 0.1  # for each factor of e in spilled words
-    edge: float = 0.6  # what a tile's first step and its masked ones cost on top, in steps
-    tile: float = 300.0  # a change of tile
-    block: float = 5000.0  # the start and the end of a thread block
-    scale: float = 1.0
+    sharpness: float = 3.87  # of the soft maximum over the units: they get in each other's way before one is full
+    issue: float = 2.33  # clocks of a warp for each arithmetic instruction
+    crowding: float = 2.01  # what the SM's arithmetic costs, over its bare issue slots
+    handshake: float = 185.0
+    l2_bytes: float = 58.3  # that an SM gets in a clock
+    unstaggered: float = 0.0503
+    shallow: float = 0.0138  # what two stages cost against many
+    spill: float = 0.0359  # for each factor of e in spilled words
+    edge: float = 0.651  # what a tile's first step and its masked ones cost on top, in steps
+    tile: float = 260.0  # a change of tile
+    block: float = 5430.0  # the start and the end of a thread block
+    scale: float = 0.897
 
 
 def _step(kernel: Anatomy, spill_bytes: int, k: Constants) -> float:
@@ -32,7 +33,7 @@ def _step(kernel: Anatomy, spill_bytes: int, k: Constants) -> float:
     chip, work = kernel.chip, kernel.work
     products, exps = work.mma_flops / chip.mma_flops, work.exp / chip.exps
     issue = (work.arithmetic + work.exp) / chip.lanes
-    units = (products, exps, issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
+    units = (products, exps, k.crowding * issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
     softmax = math.hypot(exps, k.issue * issue)
     chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes
     clocks = _soft_maximum(k.sharpness, chain, *(unit * kernel.blocks_per_sm for unit in units))

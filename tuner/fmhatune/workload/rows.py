@@ -17,6 +17,8 @@ _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
 _TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+# Any other unknown column may be a misspelt flag.
+_REMARKS = ("name", "id", "note", "notes", "comment", "comments", "remark", "remarks", "description")
 _NOTHING = ("", "none", "null")
 
 
@@ -66,14 +68,14 @@ def _column(heading: str) -> str:
 
 def _check_columns(place: str, names: list[str]) -> None:
     for name in filter(None, names):
-        if name not in _READERS:
+        if name not in (*_READERS, *_REMARKS):
             raise UsageError(f"{place}: unknown column {name[:60]!r}: the columns are {', '.join(_READERS)}")
         if names.count(name) > 1:
             raise UsageError(f"{place}: the column {name} is there twice")
 
 
 def _row(place: str, cells: Mapping[str, str]) -> Row:
-    texts = {name: text.strip().lower() for name, text in cells.items()}
+    texts = {name: text.strip().lower() for name, text in cells.items() if name not in _REMARKS}
     try:
         parts = {name: _READERS[name](name, text) for name, text in texts.items() if text not in _NOTHING}
     except UsageError as error:
