@@ -104,8 +104,11 @@ class Scheduler:
         return tile.head // self.extent.by_group
 
     def _long_then_short(self, number: Int32) -> tuple[Int32, Int32]:
+        """With an odd number of tiles every other head runs backwards, so that two middle tiles make a pair."""
         flat_head, place = divmod(number, self.extent.by_tiles_per_head)
-        from_end = self.extent.tiles_per_head - 1 - (place >> 1)
+        last = self.extent.tiles_per_head - 1
+        place = Int32(cutlass.select_((flat_head & self.extent.tiles_per_head & 1) == 0, place, last - place))
+        from_end = last - (place >> 1)
         return flat_head, Int32(cutlass.select_((place & 1) == 0, from_end, place >> 1))
 
     def _longest_first(self, number: Int32) -> tuple[Int32, Int32]:
