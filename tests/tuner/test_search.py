@@ -10,7 +10,6 @@ import pytest
 import fmhatune
 from fmhatune import machine
 from fmhatune.build import compiler
-from fmhatune.devices.gpu import Gpu
 from fmhatune.families import family_of
 from fmhatune_kernels.problem import Spec
 
@@ -79,10 +78,9 @@ def test_one_bad_variant_costs_no_other(tune, script, fault, status):
     assert done.json["best"]["config"]["tile_n"] == 128
 
 
-def test_a_hang_is_a_timeout_and_leaves_no_process(tune, script, monkeypatch):
-    monkeypatch.setattr(Gpu, "patience_seconds", 3)
+def test_a_hang_is_a_timeout_and_leaves_no_process(tune, script):
     script({112: {"check": "hang"}})
-    assert Counter(statuses(tune(FIVE)).values()) == {"ok": 4, "timeout": 1}
+    assert Counter(statuses(tune(f"{FIVE} --timeout 3s")).values()) == {"ok": 4, "timeout": 1}
     assert not Path("/proc", Path("hung.pid").read_text()).exists()
 
 

@@ -21,9 +21,16 @@ class Choice(NamedTuple):
     sha256: str | None
 
 
+class _Shape(NamedTuple):
+    problem: Problem
+    choice: Choice
+    speeds: list[float]  # of each config, over this shape's best; 0 where it was not tried
+
+
 class _Choices(NamedTuple):
+    configs: list[Choice]
     default: Choice
-    shapes: list[tuple[Problem, Choice]]
+    shapes: list[_Shape]
 
 
 def _measures(problem: Problem) -> tuple[float, ...]:
@@ -48,14 +55,25 @@ class Table:
     kinds: dict[Spec, _Choices]
 
     def choose(self, problem: Problem) -> Choice | None:
-        """The config of the nearest tuned shape, or the default if that is far. None for another kind of kernel."""
+        """None for another kind of kernel.
+
+        A shape's winner may owe its lead to how its tiles divide that very length, so between two tuned shapes the
+        choice is the config that does well on both.
+        """
         if (kind := self.kinds.get(problem.spec)) is None:
             return None
-        nearest, choice = min(kind.shapes, key=lambda shape: distance(problem, shape[0]))
-        return choice if distance(problem, nearest) <= FAR else kind.default
+        near = sorted(kind.shapes, key=lambda shape: distance(problem, shape.problem))
+        if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]):
+            return kind.default
+        for other in near[1:]:
+            if distance(problem, other.problem) < distance(near[0].problem, other.problem):  # It is on the far side.
+                worse = list(map(min, near[0].speeds, other.speeds))
+                if max(worse):
+                    return kind.configs[worse.index(max(worse))]
+        return near[0].choice
 
     def choices(self) -> Iterable[Choice]:
-        return (each for kind in self.kinds.values() for each in (kind.default, *(c for _, c in kind.shapes)))
+        return (choice for kind in self.kinds.values() for choice in kind.configs)
 
 
 def _choice(path: Path, entry: dict[str, Any]) -> Choice:
@@ -69,9 +87,13 @@ def _choice(path: Path, entry: dict[str, Any]) -> Choice:
 
 def _choices(path: Path, table: dict[str, Any]) -> _Choices:
     configs = dict(enumerate(_choice(path, entry) for entry in table["configs"]))
-    if not (shapes := [(Problem(**shape["problem"]), configs[shape["config"]]) for shape in table["shapes"]]):
-        raise ValueError("a table has no shape")
-    return _Choices(configs[table["default"]], shapes)
+    shapes = [
+        _Shape(Problem(**shape["problem"]), configs[shape["config"]], [float(each or 0) for each in shape["of_best"]])
+        for shape in table["shapes"]
+    ]
+    if not shapes or any(len(shape.speeds) != len(configs) for shape in shapes):
+        raise ValueError("a table needs shapes, each with a speed for every config")
+    return _Choices(list(configs.values()), configs[table["default"]], shapes)
 
 
 def read_table(path: Path) -> Table:

@@ -42,7 +42,8 @@ def _table(store: Store, best: Sequence[Result]) -> dict[str, Any]:
     entries = []
     for result, shape in zip(best, shapes, strict=True):
         regret, index = min((shape.get(key, math.inf), index) for index, key in enumerate(keys))
-        speed = {"tflops": result.tflops and result.tflops / regret, "of_best": round(1 / regret, 4)}
+        of_best = [round(1 / shape[key], 4) if key in shape else None for key in keys]
+        speed = {"tflops": result.tflops and result.tflops / regret, "of_best": of_best}
         entries.append({"problem": result.study.problem.to_json(), "config": index, **speed})
     chosen = [{"config": configs[key], "kernel": None} for key in keys]
     return {"spec": asdict(best[0].study.problem.spec), "configs": chosen, "default": 0, "shapes": entries}
