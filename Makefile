@@ -2,10 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint notebook setup
+.PHONY: run measure test lint notebook setup
 
 run: setup
 	$(VENV)/bin/tune fmha --hd 64 --seq 4096
+
+measure: setup
+	$(VENV)/bin/pytest -m gpu
+	$(VENV)/bin/tune fmha --suite grid
+	$(VENV)/bin/tune bench --suite grid
 
 test: setup
 	$(VENV)/bin/pytest --numprocesses auto --dist worksteal

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from fmhatune.runtime.sources import Shipped
+from fmhatune_kernels.problem import Problem
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -38,4 +41,4 @@ def test_the_installed_wheel_searches_emulates_and_reports(no_gpu, tmp_path, mon
 print(fmhatune.__file__, p.__file__, s.Shipped().config("sm90", None, p.Problem.of(128, 1024))["tile_n"])"""
     *files, tile_n = run(python, "-c", code).split()
     assert all(Path(file).is_relative_to(tmp_path) for file in files)
-    assert int(tile_n) > 0
+    assert int(tile_n) == Shipped().config("sm90", None, Problem.of(128, 1024))["tile_n"]

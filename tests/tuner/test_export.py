@@ -26,8 +26,8 @@ def test_a_few_configs_cover_the_shapes_and_a_rule_serves_the_rest(tune, no_gpu)
             add(replace(STUDY, problem=Problem.of(64, seq)), config={"tile_n": tile_n}, time_us=us, score_us=us)
     jsonschema.validate(tune("export --out table.json --json").json, SCHEMA)
     table = read_table(Path("table.json"))
-    chosen = {seq: table.choose(Problem.of(64, seq)).config["tile_n"] for seq in (1, 512, 600, 6000, 9000, 40000)}
-    assert chosen == {1: 128, 512: 64, 600: 64, 6000: 128, 9000: 192, 40000: 192}
+    expected = {1: 128, 400: 64, 512: 64, 1300: 128, 5000: 128, 8192: 192, 9000: 192, 40000: 192}
+    assert {seq: table.choose(Problem.of(64, seq)).config["tile_n"] for seq in expected} == expected
     assert table.choose(Problem.of(64, 512, causal=True)) is None
 
 
