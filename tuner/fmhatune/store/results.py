@@ -114,8 +114,9 @@ class Store:
             else_=1e11 - func.coalesce(row.estimated_tflops, 0),
         )
         study = [run[field.name] for field in (*fields(Problem), *fields(Study)[1:])]
-        of_runs = _joined(filters).with_only_columns(row.id, row.run_id, func.min(rank).label("rank"))
-        best = of_runs.where(row.status == "ok").group_by(row.run_id).subquery()
+        chosen = row.run_id.in_(select(run.id).where(*conditions(filters)))  # Under a join, SQLite reads every result.
+        of_runs = select(row.id, row.run_id, func.min(rank).label("rank")).where(chosen, row.status == "ok")
+        best = of_runs.group_by(row.run_id).subquery()
         place = func.row_number().over(partition_by=study, order_by=best.c.rank).label("place")
         last = func.max(run.started_at).over(partition_by=study).label("last")
         ranked = select(best.c.id, place, last).join(schema.runs, run.id == best.c.run_id).subquery()
