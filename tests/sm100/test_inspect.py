@@ -86,7 +86,7 @@ def test_a_table_without_the_swizzle_is_not_confirmed(tune, monkeypatch, layouts
         ("smem-p --at 3", "two whole numbers"),
         ("smem-p --set p_path=tmem", "shows p_path=smem"),
         ("smem-p --out p.png", "must end in .svg"),
-        ("tmem --hd 72", "hd 72 is not supported"),
+        ("tmem --hd 70", "hd 70 is not supported"),
         ("tmem --set tile_n=64,128", "several values"),
         ("tmem --hd 256 --set tile_m=256", "tensor memory"),
         ("p-map --hd 7", "multiple of 16"),
