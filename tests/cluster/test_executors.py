@@ -76,6 +76,11 @@ def test_one_problem_uses_every_card_and_each_fault_costs_one_variant(tune, exec
     statuses = {trial["config"]["tile_n"]: trial["status"] for trial in done.json["trials"]}
     assert statuses == {32: "ok", 48: "crashed", 64: "wrong", 80: "build_failed", 96: "ok", 112: "ok", 128: "ok"}
     assert (done.json["best"]["config"]["tile_n"], done.json["best"]["gpu"]) == (128, CARD.name)
+    assert sum(contenders != "2" for *_, contenders in races(executor.log)) == 1
+
+    # The second card is used only when two races overlap. Slow builds, or faults between them, can keep them apart.
+    executor.log.write_text("")
+    tune(f"fmha --config {{}} --set tile_n=32,96,112,128 --hd 64 --seq 8k {executor.flags}")
     assert len({card for card, *_ in races(executor.log)}) == 2
     assert sum(contenders != "2" for *_, contenders in races(executor.log)) == 1
 
