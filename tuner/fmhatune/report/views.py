@@ -65,11 +65,8 @@ class Card:
 
     def to_json(self, most: int | None = None) -> dict[str, Any]:
         about = {"id": self.id, "name": self.name, "kind": self.kind, "banner": self.banner}
-        return {
-            **about,
-            "problems": list(self.problems(most).items()),
-            "left_out": len(self.studies) - len(self.problems(most)),
-        }
+        problems = list(self.problems(most).items())
+        return {**about, "problems": problems, "left_out": len(self.studies) - len(problems)}
 
 
 class Views:

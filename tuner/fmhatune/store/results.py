@@ -37,10 +37,6 @@ def about(problems: Collection[Problem]) -> Filters:
     return {field.name: {getattr(p, field.name) for p in problems} for field in fields(Problem)} if problems else {}
 
 
-def only(study: Study) -> Filters:
-    return {name: [value] for name, value in _columns(study).items()}
-
-
 def from_row(kind: Any, row: Any, **given: Any) -> Any:
     return kind(**{field.name: row[field.name] for field in fields(kind) if field.name not in given}, **given)
 
@@ -95,7 +91,7 @@ class Store:
         return self._read(_joined(filters or {}).order_by(schema.results.c.created_at))
 
     def history(self, study: Study) -> list[Result]:
-        return self.results(only(study))
+        return self.results({name: [value] for name, value in _columns(study).items()})
 
     def page(self, filters: Filters, offset: int, limit: int) -> tuple[int, list[Result]]:
         """How many results there are, and some of them, oldest first."""
@@ -114,7 +110,7 @@ class Store:
             else_=1e11 - func.coalesce(row.estimated_tflops, 0),
         )
         study = [run[field.name] for field in (*fields(Problem), *fields(Study)[1:])]
-        chosen = row.run_id.in_(select(run.id).where(*conditions(filters)))  # Under a join, SQLite reads every result.
+        chosen = row.run_id.in_(select(run.id).where(*_conditions(filters)))  # Under a join, SQLite reads every result.
         of_runs = select(row.id, row.run_id, func.min(rank).label("rank")).where(chosen, row.status == "ok")
         best = of_runs.group_by(row.run_id).subquery()
         place = func.row_number().over(partition_by=study, order_by=best.c.rank).label("place")
@@ -154,7 +150,7 @@ class Store:
             raise UsageError(f"the database {self.database.path} holds a damaged result: {error}") from error
 
 
-def conditions(filters: Filters) -> list[ColumnElement[bool]]:
+def _conditions(filters: Filters) -> list[ColumnElement[bool]]:
     columns = ((schema.runs.c[name], values) for name, values in filters.items())
     return [
         column.in_(values) | column.is_(None) if None in values else column.in_(values) for column, values in columns
@@ -164,7 +160,7 @@ def conditions(filters: Filters) -> list[ColumnElement[bool]]:
 def _joined(filters: Filters) -> Select[Any]:
     query = select(schema.results, *(column for column in schema.runs.c if column.name != "id"))
     query = query.select_from(schema.results.join(schema.runs))
-    return query.where(*conditions(filters))
+    return query.where(*_conditions(filters))
 
 
 def study_of(row: Any) -> Study:
