@@ -1,12 +1,16 @@
 """The Hopper kernels, compiled for real and run in the emulator."""
 
+import itertools
+
 import pytest
 import torch
 
+from fmhatune.check.cases import Case
+from fmhatune.check.gate import Gate
 from fmhatune.devices.emulator_worker import check
 from fmhatune.records import Variant
 from fmhatune.runtime.emulated import EmulatedKernel
-from fmhatune_kernels.problem import HEAD_SIZES, Spec
+from fmhatune_kernels.problem import HEAD_SIZES, Problem, Spec
 from fmhatune_kernels.sm90 import FAMILY
 from support.attention_cases import CASES, attention_by
 from support.samples import covering, default, name
@@ -49,3 +53,12 @@ def test_each_knob_changes_the_code(compiler, knob):
         return [line for line in lines if line.endswith(";") and "param" not in line]
 
     assert instructions(base) != instructions(other)
+
+
+@pytest.mark.parametrize(("tiles", "heads", "blocks"), [*itertools.product((1, 4, 5), (1, 3, 8), (2, 5)), (9, 2, 1)])
+def test_persistent_blocks_leave_out_no_causal_tile(compiler, tiles, heads, blocks):
+    variant = default("sm90", 64, causal=True)
+    seq = tiles * variant.config["tile_m"] - 70
+    gate = Gate([Case("dealt", Problem.of(64, seq, batch=1, heads=heads, causal=True), blocks)], torch.device("cpu"))
+    verdict = gate.judge(EmulatedKernel(compiler.fetch(variant).folder))
+    assert (verdict.status, verdict.detail) == ("ok", None)

@@ -1,19 +1,37 @@
 """Which tiles of queries a thread block computes, and in what order. Every warp role works this out for itself."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
+from fmhatune_kernels.device.pairing import paired_heads
 from fmhatune_kernels.device.sequences import Sequences, Tile, locate, slots
 
 # The K and V of the heads that run together should stay in the L2, of which one SM reaches half directly.
 _L2_SHARE = 20 * 2**20
 
 
+class Share(NamedTuple):
+    """Items that are dealt to the blocks: so many `rounds` to all, and one more to the first `rest` in line."""
+
+    rounds: Int32
+    rest: Int32
+
+
+class Deal(NamedTuple):
+    """A persistent causal launch's items: the `pairs` of the first heads' tiles, and then the other heads' tiles."""
+
+    pairs: Int32
+    paired_heads: Int32
+    by_lone_heads: cute.FastDivmodDivisor
+    of_pairs: Share
+    of_items: Share
+
+
 class Extent(NamedTuple):
-    """The launch's sizes, with the divisors prepared on the host."""
+    """The launch's sizes, with the divisors prepared on the host. Only persistent causal blocks have a `deal`."""
 
     tiles: Int32
     tiles_per_head: Int32
@@ -22,9 +40,19 @@ class Extent(NamedTuple):
     by_tiles_per_head: cute.FastDivmodDivisor
     by_heads: cute.FastDivmodDivisor
     by_group: cute.FastDivmodDivisor
+    deal: Any
 
 
-def measure(q: cute.Tensor, k: cute.Tensor, queries: Sequences, tile_m: int) -> Extent:
+def _deal(heads: Int32, tiles_per_head: Int32, resident: Int32) -> Deal:
+    blocks = cutlass.max(cutlass.min(heads * tiles_per_head, resident), 1)
+    paired = paired_heads(heads, tiles_per_head, blocks, cutlass.min)
+    pairs = paired * tiles_per_head // 2
+    shares = (Share(items // blocks, items % blocks) for items in (pairs, heads * tiles_per_head - pairs))
+    return Deal(pairs, paired, cute.FastDivmodDivisor(heads - paired), *shares)
+
+
+def measure(q: cute.Tensor, k: cute.Tensor, queries: Sequences, tile_m: int, deal_to: Any = None) -> Extent:
+    """`deal_to` is the number of resident clusters, if they are persistent and the tiles causal."""
     batch, seq, heads, hd = q.shape
     _, seq_k, kv_heads, _ = k.shape
     tiles_per_head = (seq + tile_m - 1) // tile_m if queries.starts is None else slots(queries, tile_m)
@@ -38,6 +66,7 @@ def measure(q: cute.Tensor, k: cute.Tensor, queries: Sequences, tile_m: int) -> 
         by_tiles_per_head=cute.FastDivmodDivisor(tiles_per_head),
         by_heads=cute.FastDivmodDivisor(heads),
         by_group=cute.FastDivmodDivisor(group),
+        deal=None if deal_to is None else _deal(heads * batch, tiles_per_head, deal_to),
     )
 
 
@@ -46,7 +75,9 @@ class Scheduler:
     """Tiles are numbered head by head, so blocks that run together share K and V.
 
     Causal tiles differ in length. With one tile a block, the hardware balances them if the longest start first.
-    Persistent blocks instead take them in pairs, a long one with a short one, which all cost about the same.
+    Persistent blocks instead take them in pairs, a long one with a short one, which all cost about the same. A last
+    round of pairs could leave most blocks idle, so the last heads' tiles go singly, the longest first, and the line
+    of blocks reverses at each round.
     The `ctas` blocks of a cluster take the same tiles, and `tile_m` counts the rows of them all.
     """
 
@@ -58,7 +89,7 @@ class Scheduler:
     ctas: int
 
     @property
-    def _paired(self) -> bool:
+    def _dealt(self) -> bool:
         return self.causal and self.persistent
 
     def _place(self) -> tuple[Int32, Int32]:
@@ -68,28 +99,22 @@ class Scheduler:
 
     def grid(self, resident_blocks: Int32) -> Int32:
         """In clusters, as is the argument."""
-        tiles = self.extent.tiles
-        if not self.persistent:
-            return tiles
-        return cutlass.min((tiles + 1) // 2 if self._paired else tiles, resident_blocks)
+        return cutlass.min(self.extent.tiles, resident_blocks) if self.persistent else self.extent.tiles
 
     def count(self) -> Int32:
         """How many tiles this block has: at least one."""
         if not self.persistent:
             return Int32(1)
+        if self._dealt:
+            return self._own(self.extent.deal.of_pairs) + self._own(self.extent.deal.of_items)
         block, blocks = self._place()
-
-        def share(items: Int32) -> Int32:
-            return Int32(Uint32(items - block + blocks - 1) // Uint32(blocks))
-
-        tiles = self.extent.tiles
-        return share((tiles + 1) >> 1) + share(tiles >> 1) if self._paired else share(tiles)
+        return Int32(Uint32(self.extent.tiles - block + blocks - 1) // Uint32(blocks))
 
     def tile(self, turn: Int32) -> Tile:
         """This block's tile number `turn`. A whole warp asks."""
         block, blocks = self._place()
-        if self._paired:
-            flat_head, index = self._long_then_short(2 * (block + (turn >> 1) * blocks) + (turn & 1))
+        if self._dealt:
+            flat_head, index = self._as_dealt(turn)
         elif self.causal:
             flat_head, index = self._longest_first(block)
         else:
@@ -102,6 +127,23 @@ class Scheduler:
 
     def kv_head(self, tile: Tile) -> Int32:
         return tile.head // self.extent.by_group
+
+    def _in_line(self, round_: Int32) -> Int32:
+        block, blocks = self._place()
+        return Int32(cutlass.select_((round_ & 1) == 0, block, blocks - 1 - block))
+
+    def _own(self, share: Share) -> Int32:
+        return share.rounds + Int32(cutlass.select_(self._in_line(share.rounds) < share.rest, 1, 0))
+
+    def _as_dealt(self, turn: Int32) -> tuple[Int32, Int32]:
+        deal, (_, blocks) = self.extent.deal, self._place()
+        round_ = cutlass.max(turn >> 1, turn - self._own(deal.of_pairs))
+        item = round_ * blocks + self._in_line(round_)
+        rank, lone_head = divmod(item - deal.pairs, deal.by_lone_heads)
+        lone = deal.paired_heads + lone_head, self.extent.tiles_per_head - 1 - rank
+        paired = self._long_then_short(2 * item + (turn & 1))
+        flat_head, index = (Int32(cutlass.select_(item < deal.pairs, *both)) for both in zip(paired, lone, strict=True))
+        return flat_head, index
 
     def _long_then_short(self, number: Int32) -> tuple[Int32, Int32]:
         """With an odd number of tiles every other head runs backwards, so that two middle tiles make a pair."""

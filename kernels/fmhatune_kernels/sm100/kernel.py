@@ -116,6 +116,8 @@ def generate(plan: Plan) -> Any:
 
     def launch(given: Given, stream: Any) -> None:
         fetch, lengths = cpasync.CopyBulkTensorTileG2SOp(cta_group(plan.ctas)), lengths_of(plan.spec, given)
+        resident = cutlass.max(given.sm_count // plan.ctas, 1) * plan.blocks_per_sm
+        deal_to = resident if plan.spec.causal and plan.persistent else None
         arguments = Arguments(
             q=_map(plan, "Q", fetch, given.q),
             k=_map(plan, "K", fetch, given.k),
@@ -125,9 +127,8 @@ def generate(plan: Plan) -> Any:
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,
             lengths=lengths,
-            extent=scheduler.measure(given.q, given.k, lengths.queries, plan.span),
+            extent=scheduler.measure(given.q, given.k, lengths.queries, plan.span, deal_to),
         )
-        resident = cutlass.max(given.sm_count // plan.ctas, 1) * plan.blocks_per_sm
         attention(arguments).launch(
             grid=(make_scheduler(plan, arguments).grid(resident) * plan.ctas, 1, 1),
             block=(plan.threads, 1, 1),

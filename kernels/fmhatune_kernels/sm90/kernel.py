@@ -79,7 +79,9 @@ def generate(plan: Plan) -> Any:
         load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
         share = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.ctas > 1 else load
         lengths = lengths_of(plan.spec, given)
-        extent = scheduler.measure(given.q, given.k, lengths.queries, plan.span)
+        resident = cutlass.max(given.sm_count * plan.blocks_per_sm // config.ctas, 1)
+        deal_to = resident if plan.spec.causal and plan.persistent else None
+        extent = scheduler.measure(given.q, given.k, lengths.queries, plan.span, deal_to)
         arguments = Arguments(
             q=_map(plan, load, given.q, plan.rows),
             k=_map(plan, share, given.k, config.tile_n, config.ctas),
@@ -93,9 +95,8 @@ def generate(plan: Plan) -> Any:
             overhang=overhang(plan, lengths.queries.rows, extent),
             extent=extent,
         )
-        resident_clusters = cutlass.max(given.sm_count * plan.blocks_per_sm // config.ctas, 1)
         attention(arguments).launch(
-            grid=(scheduler_of(plan, arguments).grid(resident_clusters) * config.ctas, 1, 1),
+            grid=(scheduler_of(plan, arguments).grid(resident) * config.ctas, 1, 1),
             cluster=(config.ctas, 1, 1) if config.ctas > 1 else None,
             block=(plan.threads, 1, 1),
             smem=plan.smem_bytes,
