@@ -17,11 +17,12 @@ from fmhatune.suites import SUITES
 from fmhatune.table import Table, read_table
 from fmhatune_kernels.problem import Problem
 
-LENGTHS, TRIALS, RIVALS, TARGET = (640, 1400, 3000, 6000, 12000, 24000), 14, 2, 0.03
+LENGTHS = (640, 830, 1000, 1400, 1850, 2500, 3000, 4400, 6000, 12000, 24000)
+TRIALS, RIVALS, TARGET = 48, 3, 0.03
 
 
 def loss(shop: Workshop, store: Store, table: Table, problem: Problem) -> float:
-    """The table's choice races the two best of a search of this length, on fresh samples."""
+    """The table's choice races the best few of a search of this length, on fresh samples."""
     assert shop.gpu
     choice = table.choose(problem)
     assert choice

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
+from fmhatune.loads import loads
 from fmhatune_kernels.anatomy import Anatomy, Work
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem
@@ -28,15 +30,15 @@ class Constants(NamedTuple):
     scale: float = 0.897
 
 
-def _step(kernel: Anatomy, spill_bytes: int, k: Constants) -> float:
-    """The clocks in which every block on an SM gets through one block of keys."""
+def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
+    """The clocks in which so many thread blocks on an SM each get through one block of keys."""
     chip, work = kernel.chip, kernel.work
     products, exps = work.mma_flops / chip.mma_flops, work.exp / chip.exps
     issue = (work.arithmetic + work.exp) / chip.lanes
     units = (products, exps, k.crowding * issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
     softmax = math.hypot(exps, k.issue * issue)
     chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes
-    clocks = _soft_maximum(k.sharpness, chain, *(unit * kernel.blocks_per_sm for unit in units))
+    clocks = _soft_maximum(k.sharpness, chain, *(unit * blocks for unit in units))
     losses = k.unstaggered * (not kernel.staggered) + k.shallow / (kernel.stages - 1 or 0.1)
     return clocks * (1 + losses + k.spill * math.log1p(spill_bytes / 4))
 
@@ -45,32 +47,16 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
     return float(sum(value**sharpness for value in values) ** (1 / sharpness))
 
 
-@lru_cache(maxsize=1024)
-def _steps(problem: Problem, span: int, keys: int) -> tuple[float, int]:
-    """The key blocks of an average tile and of the longest. A few hundred tiles stand for them all."""
-    tiles, (left, right) = math.ceil(problem.seq / span), problem.reach
-    ends = [problem.seq_k - back * span for back in range(0, tiles, math.ceil(tiles / 256))]
-    steps = [max(math.ceil((min(end + right, problem.seq_k) - max(end - span - left, 0)) / keys), 1) for end in ends]
-    packing = problem.flops / replace(problem, varlen=False).flops
-    return packing * sum(steps) / len(steps), max(steps)
-
-
 def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
-    span, step = kernel.rows * kernel.ctas, _step(kernel, spill_bytes, k)
-    mean, longest = _steps(problem, span, kernel.keys)
-    edges = max(span / kernel.keys * (2 if problem.window else problem.causal), 1)
-    extra = k.edge * edges * step + (k.tile if kernel.persistent else k.block)
-    tiles = problem.batch * problem.heads * math.ceil(problem.seq / span)
-    rounds = tiles / (kernel.chip.sms * kernel.blocks_per_sm // kernel.ctas)
-    if not problem.causal:
-        rounds = math.ceil(rounds)
-    elif kernel.persistent:
-        rounds = 2 * math.ceil(rounds / 2)  # A long tile goes with a short one.
-    elif not kernel.balanced:
-        rounds += 1
-    clocks = max(rounds * (mean * step + extra), longest * step) + k.block * kernel.persistent
+    span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
+    dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced)
+    clocks = dealt[..., 2].max(axis=0) * (k.tile if kernel.persistent else k.block) + k.block * kernel.persistent
+    done = 0.0
+    for ended, steps in enumerate(np.sort(dealt[..., 0] + k.edge * dealt[..., 1], axis=0)):
+        clocks += (steps - done) * _step(kernel, kernel.blocks_per_sm - ended, spill_bytes, k)  # The rest speed up.
+        done = steps
     memory = problem.tensor_bytes / kernel.chip.dram_bytes_per_second
-    return k.scale * _soft_maximum(k.sharpness, clocks / kernel.chip.mhz / 1e6, memory)
+    return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
 
 
 def estimated_tflops(

@@ -1,18 +1,18 @@
 """An exported table as its users read it, and its rule for the shapes that were not tuned."""
 
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from fmhatune.errors import UsageError
+from fmhatune.forecast import FAR, Tuned, anatomies, distance, forecast
+from fmhatune_kernels.anatomy import Anatomy
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem, Spec
 
 FORMAT, VERSION = "fmhatune-configs", 1
-FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
 
 
 class Choice(NamedTuple):
@@ -21,26 +21,22 @@ class Choice(NamedTuple):
     sha256: str | None
 
 
-class _Shape(NamedTuple):
-    problem: Problem
-    choice: Choice
-    speeds: list[float]  # of each config, over this shape's best; 0 where it was not tried
-
-
 class _Choices(NamedTuple):
     configs: list[Choice]
     default: Choice
-    shapes: list[_Shape]
+    shapes: list[Tuned]
+    winners: dict[Problem, Choice]
+    kernels: tuple[Anatomy, ...] | None
 
 
-def _measures(problem: Problem) -> tuple[float, ...]:
-    keys = min(problem.seq_k, sum(problem.reach) + 1)
-    return math.log2(problem.seq) / 2, math.log2(keys) / 2, math.log2(problem.batch * problem.heads) / 4
-
-
-def distance(one: Problem, other: Problem) -> float:
-    """In doublings of the length. The number of heads in a batch counts a quarter as much."""
-    return sum(abs(a - b) for a, b in zip(_measures(one), _measures(other), strict=True))
+def _safest(problem: Problem, near: list[Tuned]) -> int | None:
+    """Between two tuned shapes, the config that does well on both. A winner may owe its lead to that very length."""
+    for other in near[1:]:
+        if distance(problem, other.problem) < distance(near[0].problem, other.problem):  # It is on the far side.
+            worse = list(map(min, near[0].speeds, other.speeds))
+            if max(worse):
+                return worse.index(max(worse))
+    return None
 
 
 @dataclass(frozen=True)
@@ -54,23 +50,18 @@ class Table:
     cpu: str | None  # for which its kernels were built, if it has them
     kinds: dict[Spec, _Choices]
 
-    def choose(self, problem: Problem) -> Choice | None:
-        """None for another kind of kernel.
-
-        A shape's winner may owe its lead to how its tiles divide that very length, so between two tuned shapes the
-        choice is the config that does well on both.
-        """
+    def choose(self, problem: Problem, sms: int | None = None) -> Choice | None:
+        """None for another kind of kernel. By default the card has as many `sms` as the estimate assumes."""
         if (kind := self.kinds.get(problem.spec)) is None:
             return None
         near = sorted(kind.shapes, key=lambda shape: distance(problem, shape.problem))
-        if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]):
+        if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]) or not kind.configs[1:]:
             return kind.default
-        for other in near[1:]:
-            if distance(problem, other.problem) < distance(near[0].problem, other.problem):  # It is on the far side.
-                worse = list(map(min, near[0].speeds, other.speeds))
-                if max(worse):
-                    return kind.configs[worse.index(max(worse))]
-        return near[0].choice
+        if kind.kernels and problem not in kind.winners:
+            times = forecast(problem, near, kind.kernels, sms)
+            return kind.configs[times.index(min(times))]
+        safest = _safest(problem, near)
+        return kind.winners.get(problem) or (kind.winners[near[0].problem] if safest is None else kind.configs[safest])
 
     def choices(self) -> Iterable[Choice]:
         return (choice for kind in self.kinds.values() for choice in kind.configs)
@@ -85,15 +76,17 @@ def _choice(path: Path, entry: dict[str, Any]) -> Choice:
     return Choice(dict(entry["config"]), path.absolute().parent / file, str(kernel["sha256"]))
 
 
-def _choices(path: Path, table: dict[str, Any]) -> _Choices:
+def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choices:
     configs = dict(enumerate(_choice(path, entry) for entry in table["configs"]))
     shapes = [
-        _Shape(Problem(**shape["problem"]), configs[shape["config"]], [float(each or 0) for each in shape["of_best"]])
-        for shape in table["shapes"]
+        Tuned(Problem(**shape["problem"]), [float(each or 0) for each in shape["of_best"]]) for shape in table["shapes"]
     ]
-    if not shapes or any(len(shape.speeds) != len(configs) for shape in shapes):
+    if not shapes or any(len(shape.speeds) != len(configs) or min(shape.speeds, default=0) < 0 for shape in shapes):
         raise ValueError("a table needs shapes, each with a speed for every config")
-    return _Choices(list(configs.values()), configs[table["default"]], shapes)
+    winners = {shape.problem: configs[entry["config"]] for shape, entry in zip(shapes, table["shapes"], strict=True)}
+    knobs = [choice.config for choice in configs.values()]
+    kernels = anatomies(export["arch"], export["source_hash"], Spec(**table["spec"]), knobs)
+    return _Choices(list(configs.values()), configs[table["default"]], shapes, winners, kernels)
 
 
 def read_table(path: Path) -> Table:
@@ -104,7 +97,7 @@ def read_table(path: Path) -> Table:
         if export["version"] > VERSION:
             raise UsageError(f"{path} is an export of version {export['version']}, from a newer fmhatune: upgrade")
         about = (export[name] for name in ("arch", "gpu", "family", "source_hash", "dsl_version", "cpu"))
-        kinds = {Spec(**table["spec"]): _choices(path, table) for table in export["tables"]}
+        kinds = {Spec(**table["spec"]): _choices(path, export, table) for table in export["tables"]}
         return Table(path, *about, kinds)  # type: ignore[call-arg]
     except UsageError:
         raise

@@ -40,7 +40,7 @@ def card(device: torch.device) -> tuple[str, str, int]:
 def kernel_for(source: str, device: torch.device, problem: Problem) -> tuple[Callable[..., None], int]:
     """With the card's number of SMs."""
     arch, name, sm_count = card(device)
-    return load_function(source_named(source).library(arch, name, problem)), sm_count
+    return load_function(source_named(source).library(arch, name, problem, sm_count)), sm_count
 
 
 def _key(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], source: str) -> tuple[Any, ...]:

@@ -22,9 +22,9 @@ from fmhatune_kernels.problem import Problem, Spec
 
 
 class Source(Protocol):
-    def config(self, arch: str, gpu: str | None, problem: Problem) -> Mapping[str, object]: ...
+    def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]: ...
 
-    def library(self, arch: str, gpu: str | None, problem: Problem) -> Path: ...
+    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path: ...
 
 
 @cache
@@ -37,20 +37,20 @@ def _compiled(arch: str, spec: Spec, knobs: tuple[tuple[str, object], ...]) -> P
     return artifact.folder
 
 
-def compiled(source: Source, arch: str, gpu: str | None, problem: Problem) -> Path:
+def compiled(source: Source, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path:
     """The folder of the source's config for the problem. The first use compiles it into the cache."""
-    return _compiled(arch, problem.spec, tuple((k, str(v)) for k, v in source.config(arch, gpu, problem).items()))
+    return _compiled(arch, problem.spec, tuple((k, str(v)) for k, v in source.config(arch, gpu, problem, sms).items()))
 
 
 class Knobs:
     def __init__(self, knobs: Mapping[str, object]) -> None:
         self._knobs = knobs
 
-    def config(self, arch: str, gpu: str | None, problem: Problem) -> Mapping[str, object]:
+    def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         return self._knobs
 
-    def library(self, arch: str, gpu: str | None, problem: Problem) -> Path:
-        return compiled(self, arch, gpu, problem) / "kernel.so"
+    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path:
+        return compiled(self, arch, gpu, problem, sms) / "kernel.so"
 
 
 @cache
@@ -64,10 +64,10 @@ class Shipped(Knobs):
     def __init__(self) -> None:
         super().__init__({})
 
-    def config(self, arch: str, gpu: str | None, problem: Problem) -> Mapping[str, object]:
+    def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         current = (arch, family_of(arch).source_hash)
         tables = [table for table in _shipped_tables() if table.gpu and (table.arch, table.source_hash) == current]
-        choices = (table.choose(problem) for table in sorted(tables, key=lambda table: table.gpu != gpu))
+        choices = (table.choose(problem, sms) for table in sorted(tables, key=lambda table: table.gpu != gpu))
         return next((choice.config for choice in choices if choice), {})
 
 
@@ -104,15 +104,15 @@ class Exported:
         ):
             self._warn_once(f"has another {changed[0]}: its configs are compiled anew, and its speeds are stale")
 
-    def config(self, arch: str, gpu: str | None, problem: Problem) -> Mapping[str, object]:
+    def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         self.check(arch, gpu)
-        return choice.config if (choice := self.table.choose(problem)) else {}
+        return choice.config if (choice := self.table.choose(problem, sms)) else {}
 
-    def library(self, arch: str, gpu: str | None, problem: Problem) -> Path:
+    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path:
         if not self.table.cpu:
-            return compiled(self, arch, gpu, problem) / "kernel.so"
+            return compiled(self, arch, gpu, problem, sms) / "kernel.so"
         self.check(arch, gpu)
-        if not ((choice := self.table.choose(problem)) and choice.library):
+        if not ((choice := self.table.choose(problem, sms)) and choice.library):
             raise UsageError(
                 f"{self.table.path} has no kernel for {problem.spec}: tune such a problem, and export again"
             )

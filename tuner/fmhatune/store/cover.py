@@ -1,11 +1,18 @@
-"""The few configs that serve many tuned shapes nearly as well as each one's own best."""
+"""The few configs that serve many tuned shapes, and those between them, nearly as well as each one's own best."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
-from fmhatune.records import Result, config_key
+from fmhatune.forecast import Tuned, anatomies, forecast
+from fmhatune.records import Result, Study, config_key
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
+_STEPS, _MOST_UNTUNED = 11, 100
+_HOPELESS = 1.15  # A config that is so far behind on every tuned shape is not forecast.
 
 # For one shape: each config that passed there, by key, with its time over the best's.
 Regrets = Mapping[str, float]
@@ -25,18 +32,51 @@ def regrets(best: Result, trials: Sequence[Result]) -> Regrets:
     return {config_key(trial.config): max(regret(trial), 1 + 1e-6) for trial in passed} | {config_key(best.config): 1}
 
 
-def _shortfall(shapes: Sequence[Regrets], keys: Sequence[str]) -> tuple[int, float, float]:
-    """The shapes on which none of the configs was tried, then the worst regret and the total on the others."""
-    least = [min(shape.get(key, math.inf) for key in keys) for shape in shapes]
+def _between(one: Problem, other: Problem) -> Iterator[Problem]:
+    """If they differ only in their lengths and batches, shapes at even steps of the way."""
+    ends = [(one.seq, other.seq), (one.seq_k, other.seq_k), (one.batch, other.batch)]
+    if replace(one, seq=other.seq, seq_k=other.seq_k, batch=other.batch) == other:
+        for step in range(1, _STEPS):
+            seq, seq_k, batch = (int(a * (b / a) ** (step / _STEPS)) for a, b in ends)
+            yield replace(one, seq=seq, seq_k=seq_k, batch=batch)
+
+
+def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[str, Config]) -> list[Regrets]:
+    """Forecasts for shapes between the tuned ones. A forecast's loss counts half as much as a measured one."""
+    keys = [key for key in configs if any(shape.get(key, math.inf) < _HOPELESS for shape in shapes.values())]
+    if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, [configs[key] for key in keys])):
+        return []
+    tuned = [Tuned(problem, [1 / shape.get(key, math.inf) for key in keys]) for problem, shape in shapes.items()]
+    in_line = sorted(shapes, key=lambda problem: (problem.heads, problem.kv_heads, problem.seq_k, problem.seq))
+    problems = [problem for ends in pairwise(in_line) for problem in _between(*ends)]
+    forecasts = (forecast(problem, tuned, kernels) for problem in problems[:: len(problems) // _MOST_UNTUNED + 1])
+    halved = ({key: (1 + time) / 2 for key, time in zip(keys, times, strict=True)} for times in forecasts)
+    return [shape for shape in halved if min(shape.values()) < math.inf]
+
+
+def _shortfall(shapes: Sequence[Regrets], others: Sequence[Regrets], keys: Sequence[str]) -> tuple[int, float, float]:
+    """The `shapes` on which none of the configs was tried, then the worst regret and the total on all the rest."""
+    least = [min(shape.get(key, math.inf) for key in keys) for shape in (*shapes, *others)]
     known = [regret for regret in least if regret < math.inf]
-    return len(least) - len(known), max(known), sum(known)
+    return least[: len(shapes)].count(math.inf), max(known), sum(known)
 
 
-def cover(shapes: Sequence[Regrets]) -> list[str]:
-    """Chosen greedily, so the first is the best all-rounder. More than four only if a shape would have none."""
+def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str]:
+    """The best all-rounder comes first. More than four only if one of the `shapes` would have none.
+
+    They are chosen greedily. If the places run out, each may be swapped for a better partner of the others.
+    """
     candidates, chosen = sorted({key for shape in shapes for key in shape}), list[str]()
+
+    def partner(rest: Sequence[str], among: Sequence[str] = candidates) -> str:
+        return min(among, key=lambda key: _shortfall(shapes, others, [*rest, key]))
+
     while True:
-        chosen.append(min(candidates, key=lambda key: _shortfall(shapes, [*chosen, key])))
-        uncovered, worst, _ = _shortfall(shapes, chosen)
-        if not uncovered and (worst <= 1 + GOOD_ENOUGH or len(chosen) >= MOST_CONFIGS):
+        chosen.append(partner(chosen))
+        uncovered, worst, _ = _shortfall(shapes, others, chosen)
+        if not uncovered and worst <= 1 + GOOD_ENOUGH:
             return chosen
+        if not uncovered and len(chosen) >= MOST_CONFIGS:
+            for place in [*range(len(chosen))] * 2:
+                chosen[place] = partner(chosen[:place] + chosen[place + 1 :], [chosen[place], *candidates])
+            return list(dict.fromkeys([partner([], chosen), *chosen]))

@@ -16,7 +16,7 @@ from fmhatune.build.supply import Supply
 from fmhatune.errors import UsageError
 from fmhatune.paths import replacing, require_writable
 from fmhatune.records import Result, Variant, config_key
-from fmhatune.store.cover import cover, regrets
+from fmhatune.store.cover import cover, regrets, untuned
 from fmhatune.store.results import Store
 from fmhatune.table import FORMAT, VERSION
 from fmhatune_kernels.problem import Spec
@@ -37,8 +37,9 @@ def of_one_source(best: Sequence[Result]) -> list[Result]:
 def _table(store: Store, best: Sequence[Result]) -> dict[str, Any]:
     histories = [store.history(result.study) for result in best]
     shapes = [regrets(result, trials) for result, trials in zip(best, histories, strict=True)]
-    keys = cover(shapes)
     configs = {config_key(trial.config): dict(trial.config) for trials in histories for trial in trials}
+    by_problem = {result.study.problem: shape for result, shape in zip(best, shapes, strict=True)}
+    keys = cover(shapes, untuned(best[0].study, by_problem, configs))
     entries = []
     for result, shape in zip(best, shapes, strict=True):
         regret, index = min((shape.get(key, math.inf), index) for index, key in enumerate(keys))

@@ -1,0 +1,83 @@
+import math
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from fmhatune.estimate import seconds
+from fmhatune.families import family_of
+from fmhatune.loads import loads
+from fmhatune.store.cover import cover
+from fmhatune.suites import SUITES
+from fmhatune.table import read_table
+from fmhatune_kernels.problem import Problem
+from support.stored import STUDY, add
+
+FAMILY, LLAMA = family_of("sm90"), SUITES["llama"][0]
+TALL = dict(FAMILY.default(LLAMA.spec))
+SQUARE = {**TALL, "tile_m": 128, "tile_n": 128, "kv_stages": 2, "thread_layout": "2wg_pingpong"}
+TUNED, UNTUNED = (768, 2048, 8192), range(1100, 9000, 173)
+
+
+def llama(seq):
+    return replace(LLAMA, seq=seq, seq_k=seq)
+
+
+def true_us(problem, config, sms=132):
+    """A card on which the estimate flatters the square tile by 6%."""
+    kernel = FAMILY.anatomy(FAMILY.plan(problem.spec, config))
+    estimate = seconds(problem, kernel._replace(chip=kernel.chip._replace(sms=sms)))
+    return 1e6 * estimate * (1.06 if config == SQUARE else 1)
+
+
+def table_of(tune, sms=132, study=STUDY):
+    for problem in map(llama, TUNED):
+        for config in (TALL, SQUARE):
+            us = true_us(problem, config, sms)
+            add(replace(study, problem=problem), config=config, time_us=us, score_us=us)
+    assert tune("export --out table.json").status == 0
+    return read_table(Path("table.json"))
+
+
+@pytest.mark.parametrize("sms", [132, 114])
+def test_the_table_follows_how_each_length_divides_among_the_sms(tune, no_gpu, sms):
+    table, problems = table_of(tune, sms), [*map(llama, (*TUNED, *UNTUNED))]
+    chosen = [table.choose(problem, sms).config for problem in problems]
+    for problem, config in zip(problems, chosen, strict=True):
+        assert true_us(problem, config, sms) <= 1.001 * min(true_us(problem, each, sms) for each in (TALL, SQUARE))
+    assert TALL in chosen[len(TUNED) :]
+    assert SQUARE in chosen[len(TUNED) :]
+
+
+def test_kernels_of_another_source_are_chosen_by_their_measurements_alone(tune, no_gpu):
+    table = table_of(tune, study=replace(STUDY, source_hash="older"))
+    assert len({str(table.choose(llama(seq)).config) for seq in range(2100, 8000, 97)}) == 1
+
+
+def test_a_config_that_wins_only_between_the_tuned_shapes_is_exported():
+    tuned = [{"a": 1.0, "b": 1.02}, {"a": 1.0, "b": 1.03}]
+    assert cover(tuned) == ["a"]
+    assert sorted(cover(tuned, [{"a": 1.1, "b": 1.0}])) == ["a", "b"]
+
+
+def test_the_all_rounder_gives_way_when_the_specialists_need_every_place():
+    shapes = [{**dict.fromkeys("abcd", 1.2), own: 1.0, "all": 1.05} for own in "abcd"]
+    assert sorted(cover(shapes)) == list("abcd")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_loads_add_up_to_the_problem(seed):
+    chance = random.Random(seed)
+    tiles, heads, per_sm = chance.randint(1, 200), chance.randint(1, 70), chance.randint(1, 2)
+    problem = Problem.of(64, 128 * tiles, batch=1, heads=heads, causal=True)
+    steps, _, count = loads(problem, 128, 64, chance.choice([3, 66, 132]), per_sm, True).sum(axis=(0, 1))
+    assert count == pytest.approx(heads * tiles)
+    assert steps == pytest.approx(heads * tiles * (tiles + 1), rel=0.01)  # A long run of lone tiles is averaged.
+
+
+@pytest.mark.parametrize("span", [128, 192])
+def test_no_length_leaves_many_sms_idle(span):
+    for seq in range(512, 32768, 131):
+        steps = loads(llama(seq), span, 64, 132, 1, True)[..., 0]
+        assert steps.max() <= 1.2 * max(steps.mean(), math.ceil(seq / 64))

@@ -1,0 +1,73 @@
+"""How configs compare on a shape that was not tuned: by the estimate, corrected by its errors on tuned shapes nearby.
+
+Speed is not smooth in the length, since it depends on how the tiles divide among the SMs. The estimate's error is.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from fmhatune.estimate import seconds
+from fmhatune.families import ARCHS, family_of
+from fmhatune_kernels.anatomy import Anatomy
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import Problem, Spec
+
+FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
+_UNTRIED = 0.05  # A config counts as so much slower where it was not tried.
+
+
+class Tuned(NamedTuple):
+    problem: Problem
+    speeds: list[float]  # of each config, over this shape's best; 0 where it was not tried
+
+
+def _measures(problem: Problem) -> tuple[float, ...]:
+    keys = min(problem.seq_k, sum(problem.reach) + 1)
+    return math.log2(problem.seq) / 2, math.log2(keys) / 2, math.log2(problem.batch * problem.heads) / 4
+
+
+def distance(one: Problem, other: Problem) -> float:
+    """In doublings of the length. The number of heads in a batch counts a quarter as much."""
+    return sum(abs(a - b) for a, b in zip(_measures(one), _measures(other), strict=True))
+
+
+def anatomies(arch: str, source_hash: str, spec: Spec, configs: Sequence[Config]) -> tuple[Anatomy, ...] | None:
+    """None for kernels of another source than this package's, of which the estimate knows nothing."""
+    if arch not in ARCHS or (family := family_of(arch)).source_hash != source_hash or not family.anatomy:
+        return None
+    try:
+        return tuple(family.anatomy(family.plan(spec, config)) for config in configs)
+    except (TypeError, ValueError, KeyError, ArithmeticError):  # Its knobs are not the family's.
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _estimates(problem: Problem, kernels: tuple[Anatomy, ...], sms: int | None) -> list[float]:
+    on_card = (kernel._replace(chip=kernel.chip._replace(sms=sms)) if sms else kernel for kernel in kernels)
+    return [math.log(seconds(problem, kernel)) for kernel in on_card]
+
+
+def _errors(shape: Tuned, estimates: list[float]) -> list[float | None]:
+    errors = [-math.log(speed) - each if speed else None for speed, each in zip(shape.speeds, estimates, strict=True)]
+    level = statistics.median([error for error in errors if error is not None] or [0.0])
+    return [None if error is None else error - level for error in errors]
+
+
+def forecast(
+    problem: Problem, tuned: Sequence[Tuned], kernels: tuple[Anatomy, ...], sms: int | None = None
+) -> list[float]:
+    """Each config's time over the best's. It is infinite for one that was tried on no shape nearby."""
+    near = [(1 / max(d, 1e-6) ** 2, shape) for shape in tuned if (d := distance(problem, shape.problem)) <= FAR]
+    rows = [(weight, _errors(shape, _estimates(shape.problem, kernels, sms))) for weight, shape in near]
+    everywhere, times = sum(weight for weight, _ in near), []
+    for index, estimate in enumerate(_estimates(problem, kernels, sms)):
+        known = [(weight, error) for weight, errors in rows if (error := errors[index]) is not None]
+        if tried := sum(weight for weight, _ in known):
+            error = sum(weight * error for weight, error in known) / tried
+            times.append(math.exp(estimate + error + _UNTRIED * (1 - tried / everywhere)))
+        else:
+            times.append(math.inf)
+    return [time if time == math.inf else time / min(times) for time in times]

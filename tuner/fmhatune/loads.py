@@ -1,0 +1,52 @@
+"""How much of a problem falls to each thread block, as the kernels' scheduler deals out its tiles."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fmhatune_kernels.device.pairing import paired_heads
+from fmhatune_kernels.problem import Problem
+
+# The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, and tiles.
+Loads = NDArray[np.float64]
+
+_ROWS = 64  # of a product, in whole numbers of which a sequence's last tile ends
+_MOST_SAMPLED = 512  # tiles, which stand for all those of a head
+_MOST_ROUNDS = 32  # With more, the blocks' loads are as good as equal.
+
+
+def _tiles(problem: Problem, span: int, keys: int, count: int) -> Loads:
+    """Those of one head, from its last to its first."""
+    (left, right), sampled = problem.reach, min(count, _MOST_SAMPLED)
+    ends = problem.seq_k + -problem.seq % _ROWS - np.arange(sampled) * count // sampled * span
+    origins = np.maximum(ends - span - left, 0)
+    steps = np.maximum(np.ceil((np.minimum(ends + right, problem.seq_k) - origins) / keys), 1)
+    clear = (np.minimum(ends - span + right, problem.seq_k) - origins) // keys - (origins > 0) * math.ceil(span / keys)
+    packing = problem.flops / replace(problem, varlen=False).flops if problem.varlen else 1
+    return np.array([packing * steps, np.clip(steps - clear, 1, steps), np.ones(sampled)]).T
+
+
+@lru_cache(maxsize=1024)
+def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_length: bool) -> Loads:
+    """By the block's place on its SM, and then by SM.
+
+    With one tile a block the hardware deals, and if the longest go first it ends up much as persistent blocks do.
+    """
+    count, heads = math.ceil(problem.seq / span), problem.batch * problem.heads
+    tiles, blocks = _tiles(problem, span, keys, count), min(sms * per_sm, heads * count)
+    paired, mean = paired_heads(heads, count, blocks), tiles.mean(axis=0)
+    pairs = paired * count // 2
+    items, each = heads * count - pairs, np.zeros((per_sm * sms, 3))
+    if by_length and problem.causal and items - pairs < _MOST_ROUNDS * blocks:
+        each[:blocks] = pairs // blocks * 2 * mean
+        for round_ in range(pairs // blocks, math.ceil(items / blocks)):
+            lone = np.arange(round_ * blocks, min((round_ + 1) * blocks, items)) - pairs
+            dealt = tiles[np.maximum(lone, 0) // (heads - paired) * len(tiles) // count]
+            dealt[lone < 0] = 2 * mean
+            each[:blocks][:: -1 if round_ & 1 else 1][: len(lone)] += dealt
+    else:
+        each[:blocks] = tiles[0] + np.outer((heads * count - 1 - np.arange(blocks)) // blocks, mean)
+    return each.reshape(per_sm, sms, 3)
