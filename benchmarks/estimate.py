@@ -2,7 +2,7 @@
 
 python benchmarks/estimate.py                     on results.db and the landscapes, from the plan and the spills
 python benchmarks/estimate.py --counts            with the emulator's counts for the landscapes, which compiles them
-python benchmarks/estimate.py --fit results.db    prints the constants that fit its grid at 1k and 16k best
+python benchmarks/estimate.py --fit results.db    prints the constants that best fit its suites at all lengths but 4k
 """
 
 import argparse
@@ -28,7 +28,7 @@ from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 LANDSCAPES = sorted(Path(__file__).with_name("landscapes").glob("*.json"))
-FITTED = [problem for problem in SUITES["grid"] if problem.seq != 4096]
+FITTED = [problem for suite in SUITES.values() for problem in suite if problem.seq != 4096]
 GUESS = Constants(4, 2, 1, 130, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1)
 Measured = tuple[Anatomy, int, float]  # with its spills and its microseconds
 

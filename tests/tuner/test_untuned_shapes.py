@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -11,6 +12,7 @@ from fmhatune.loads import loads
 from fmhatune.store.cover import cover
 from fmhatune.suites import SUITES
 from fmhatune.table import read_table
+from fmhatune_kernels.device.pairing import paired_heads
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
 
@@ -81,3 +83,17 @@ def test_no_length_leaves_many_sms_idle(span):
     for seq in range(512, 32768, 131):
         steps = loads(llama(seq), span, 64, 132, 1, True)[..., 0]
         assert steps.max() <= 1.2 * max(steps.mean(), math.ceil(seq / 64))
+
+
+def test_every_block_is_dealt_a_tile_and_no_pair_is_split():
+    for heads, tiles, blocks, cached in itertools.product(range(1, 40), range(1, 12), (1, 2, 5, 13), (1, 99)):
+        blocks = min(blocks, heads * tiles)
+        paired = paired_heads(heads, tiles, blocks, 1, cached)
+        assert 0 <= paired < heads
+        assert paired * tiles % 2 == 0
+        assert heads * tiles - paired * tiles // 2 >= blocks
+
+
+def test_short_wide_heads_stay_paired_if_going_singly_would_overrun_the_l2():
+    assert paired_heads(heads=128, tiles_per_head=8, blocks=132, group=1, cached_heads=20) == 127
+    assert paired_heads(heads=128, tiles_per_head=8, blocks=132, group=1, cached_heads=40) == 66

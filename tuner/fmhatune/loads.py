@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from fmhatune_kernels.device.pairing import paired_heads
+from fmhatune_kernels.device.pairing import L2_SHARE, paired_heads
 from fmhatune_kernels.problem import Problem
 
 # The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, and tiles.
@@ -37,7 +37,9 @@ def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_leng
     """
     count, heads = math.ceil(problem.seq / span), problem.batch * problem.heads
     tiles, blocks = _tiles(problem, span, keys, count), min(sms * per_sm, heads * count)
-    paired, mean = paired_heads(heads, count, blocks), tiles.mean(axis=0)
+    group = problem.heads // problem.kv_heads
+    cached_heads = max(L2_SHARE // (4 * problem.hd * problem.seq_k), 1) * group
+    paired, mean = paired_heads(heads, count, blocks, group, cached_heads), tiles.mean(axis=0)
     pairs = paired * count // 2
     items, each = heads * count - pairs, np.zeros((per_sm * sms, 3))
     if by_length and problem.causal and items - pairs < _MOST_ROUNDS * blocks:

@@ -6,11 +6,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
-from fmhatune_kernels.device.pairing import paired_heads
+from fmhatune_kernels.device.pairing import L2_SHARE, paired_heads
 from fmhatune_kernels.device.sequences import Sequences, Tile, locate, slots
-
-# The K and V of the heads that run together should stay in the L2, of which one SM reaches half directly.
-_L2_SHARE = 20 * 2**20
 
 
 class Share(NamedTuple):
@@ -43,9 +40,13 @@ class Extent(NamedTuple):
     deal: Any
 
 
-def _deal(heads: Int32, tiles_per_head: Int32, resident: Int32) -> Deal:
+def _pick(condition: Any, one: Any, other: Any) -> Int32:
+    return Int32(cutlass.select_(condition, one, other))
+
+
+def _deal(heads: Int32, tiles_per_head: Int32, resident: Int32, group: Int32, cached_heads: Int32) -> Deal:
     blocks = cutlass.max(cutlass.min(heads * tiles_per_head, resident), 1)
-    paired = paired_heads(heads, tiles_per_head, blocks, cutlass.min)
+    paired = paired_heads(heads, tiles_per_head, blocks, group, cached_heads, _pick)
     pairs = paired * tiles_per_head // 2
     shares = (Share(items // blocks, items % blocks) for items in (pairs, heads * tiles_per_head - pairs))
     return Deal(pairs, paired, cute.FastDivmodDivisor(heads - paired), *shares)
@@ -57,16 +58,17 @@ def measure(q: cute.Tensor, k: cute.Tensor, queries: Sequences, tile_m: int, dea
     _, seq_k, kv_heads, _ = k.shape
     tiles_per_head = (seq + tile_m - 1) // tile_m if queries.starts is None else slots(queries, tile_m)
     group = heads // kv_heads
-    cached_kv_heads = cutlass.max(Int32(_L2_SHARE // (Int64(seq_k) * hd * 4)), 1)
+    cached_kv_heads = cutlass.max(Int32(L2_SHARE // (Int64(seq_k) * hd * 4)), 1)
+    heads_per_section = cutlass.min(cached_kv_heads, kv_heads * batch) * group
     return Extent(
         tiles=tiles_per_head * heads * batch,
         tiles_per_head=tiles_per_head,
-        heads_per_section=cutlass.min(cached_kv_heads, kv_heads * batch) * group,
+        heads_per_section=heads_per_section,
         all_heads=heads * batch,
         by_tiles_per_head=cute.FastDivmodDivisor(tiles_per_head),
         by_heads=cute.FastDivmodDivisor(heads),
         by_group=cute.FastDivmodDivisor(group),
-        deal=None if deal_to is None else _deal(heads * batch, tiles_per_head, deal_to),
+        deal=None if deal_to is None else _deal(heads * batch, tiles_per_head, deal_to, group, heads_per_section),
     )
 
 
@@ -130,10 +132,10 @@ class Scheduler:
 
     def _in_line(self, round_: Int32) -> Int32:
         block, blocks = self._place()
-        return Int32(cutlass.select_((round_ & 1) == 0, block, blocks - 1 - block))
+        return _pick((round_ & 1) == 0, block, blocks - 1 - block)
 
     def _own(self, share: Share) -> Int32:
-        return share.rounds + Int32(cutlass.select_(self._in_line(share.rounds) < share.rest, 1, 0))
+        return share.rounds + _pick(self._in_line(share.rounds) < share.rest, 1, 0)
 
     def _as_dealt(self, turn: Int32) -> tuple[Int32, Int32]:
         deal, (_, blocks) = self.extent.deal, self._place()
@@ -142,16 +144,16 @@ class Scheduler:
         rank, lone_head = divmod(item - deal.pairs, deal.by_lone_heads)
         lone = deal.paired_heads + lone_head, self.extent.tiles_per_head - 1 - rank
         paired = self._long_then_short(2 * item + (turn & 1))
-        flat_head, index = (Int32(cutlass.select_(item < deal.pairs, *both)) for both in zip(paired, lone, strict=True))
+        flat_head, index = (_pick(item < deal.pairs, *both) for both in zip(paired, lone, strict=True))
         return flat_head, index
 
     def _long_then_short(self, number: Int32) -> tuple[Int32, Int32]:
         """With an odd number of tiles every other head runs backwards, so that two middle tiles make a pair."""
         flat_head, place = divmod(number, self.extent.by_tiles_per_head)
         last = self.extent.tiles_per_head - 1
-        place = Int32(cutlass.select_((flat_head & self.extent.tiles_per_head & 1) == 0, place, last - place))
+        place = _pick((flat_head & self.extent.tiles_per_head & 1) == 0, place, last - place)
         from_end = last - (place >> 1)
-        return flat_head, Int32(cutlass.select_((place & 1) == 0, from_end, place >> 1))
+        return flat_head, _pick((place & 1) == 0, from_end, place >> 1)
 
     def _longest_first(self, number: Int32) -> tuple[Int32, Int32]:
         """Within each section of heads whose K and V fit the L2."""
