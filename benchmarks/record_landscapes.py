@@ -24,6 +24,9 @@ SHAPES = {
     "encoder": Problem.of(64, 512, batch=24, heads=12),
     "prefill": Problem.of(128, 3000, batch=1, heads=28, kv_heads=4, causal=True),
     "chunk": Problem.of(128, 256, 6144, batch=2, heads=32, kv_heads=8, causal=True),
+    "vision": Problem.of(64, 256, batch=64, heads=16),
+    "prompts": Problem.of(128, 900, batch=4, heads=24, kv_heads=8, causal=True),
+    "shard": Problem.of(128, 5200, batch=1, heads=8, kv_heads=1, causal=True),
 }
 KNOBS = {
     "tile_m": [128, 192],

@@ -43,3 +43,5 @@ class Anatomy(NamedTuple):
     stages: int
     persistent: bool
     balanced: bool  # whether causal tiles are dealt out by length
+    stored_bytes: int = 0  # of a tile's O that the threads write themselves, and not by TMA
+    likely_spill_bytes: int = 0  # a guess, for as long as it has not been compiled

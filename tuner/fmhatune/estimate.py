@@ -12,22 +12,25 @@ from fmhatune_kernels.anatomy import Anatomy, Work
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem
 
+_HARMFUL_SPILL = 32  # bytes
+
 
 class Constants(NamedTuple):
     """Fitted on Hopper by benchmarks/estimate.py, and used for every architecture. Times are in clocks."""
 
-    sharpness: float = 3.87  # of the soft maximum over the units: they get in each other's way before one is full
-    issue: float = 2.33  # clocks of a warp for each arithmetic instruction
-    crowding: float = 2.01  # what the SM's arithmetic costs, over its bare issue slots
-    handshake: float = 185.0
-    l2_bytes: float = 58.3  # that an SM gets in a clock
-    unstaggered: float = 0.0503
-    shallow: float = 0.0138  # what two stages cost against many
-    spill: float = 0.0359  # for each factor of e in spilled words
-    edge: float = 0.651  # what a tile's first step and its masked ones cost on top, in steps
-    tile: float = 260.0  # a change of tile
-    block: float = 5430.0  # the start and the end of a thread block
-    scale: float = 0.897
+    sharpness: float = 3.94  # of the soft maximum over the units: they get in each other's way before one is full
+    issue: float = 2.34  # clocks of a warp for each arithmetic instruction
+    crowding: float = 2.6  # what the SM's arithmetic costs, over its bare issue slots
+    handshake: float = 62.9
+    l2_bytes: float = 55.3  # that an SM gets in a clock
+    unstaggered: float = 0.057
+    shallow: float = 0.0177  # what two stages cost against many
+    spill: float = 0.346  # A few spilled words cost next to nothing, and more can serialise the products.
+    edge: float = 0.287  # what a tile's first step and its masked ones cost on top, in steps
+    tile: float = 363.0  # a change of tile
+    block: float = 4630.0  # the start and the end of a thread block
+    scale: float = 0.879
+    store_bytes: float = 23.8  # that threads write to device memory in a clock
 
 
 def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
@@ -37,10 +40,11 @@ def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float
     issue = (work.arithmetic + work.exp) / chip.lanes
     units = (products, exps, k.crowding * issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
     softmax = math.hypot(exps, k.issue * issue)
-    chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes
+    chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes * kernel.streams
     clocks = _soft_maximum(k.sharpness, chain, *(unit * blocks for unit in units))
-    losses = k.unstaggered * (not kernel.staggered) + k.shallow / (kernel.stages - 1 or 0.1)
-    return clocks * (1 + losses + k.spill * math.log1p(spill_bytes / 4))
+    clashes = 0 if kernel.staggered else (kernel.streams - 1) * exps / products
+    losses = k.unstaggered * clashes + k.shallow / (kernel.stages - 1 or 0.1)
+    return clocks * (1 + losses + k.spill * math.log1p((spill_bytes / _HARMFUL_SPILL) ** 2))
 
 
 def _soft_maximum(sharpness: float, *values: float) -> float:
@@ -50,7 +54,8 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
 def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
     span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
     dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced)
-    clocks = dealt[..., 2].max(axis=0) * (k.tile if kernel.persistent else k.block) + k.block * kernel.persistent
+    per_tile = (k.tile if kernel.persistent else k.block) + kernel.stored_bytes / k.store_bytes
+    clocks = dealt[..., 2].max(axis=0) * per_tile + k.block * kernel.persistent
     done = 0.0
     for ended, steps in enumerate(np.sort(dealt[..., 0] + k.edge * dealt[..., 1], axis=0)):
         clocks += (steps - done) * _step(kernel, kernel.blocks_per_sm - ended, spill_bytes, k)  # The rest speed up.
@@ -73,5 +78,8 @@ def prior_for(family: Family | None, problem: Problem) -> Callable[[Config], flo
     """The logarithm of a config's estimated microseconds, from its plan alone. 0 where there is no estimate."""
     if family is None or (anatomy := family.anatomy) is None:
         return lambda _: 0.0
-    spec, by_anatomy = problem.spec, cache(lambda kernel: math.log(seconds(problem, kernel) * 1e6))
+    spec, by_anatomy = (
+        problem.spec,
+        cache(lambda kernel: math.log(seconds(problem, kernel, kernel.likely_spill_bytes) * 1e6)),
+    )
     return lambda config: by_anatomy(anatomy(family.plan(spec, config)))

@@ -6,6 +6,7 @@ from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP, Plan
 # An H100 SXM, at about the clock that it holds under its power cap.
 _CHIP = Chip(sms=132, mhz=1600, mma_flops=4096, dram_bytes_per_second=3e12)
 _BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, counters
+_FULL_SPILL = 64  # bytes. Plans with no register to spare were seen to spill 32 to 128, and to take twice as long.
 
 
 def _work(plan: Plan) -> Work:
@@ -37,4 +38,6 @@ def anatomy(plan: Plan) -> Anatomy:
         stages=config.kv_stages,
         persistent=plan.persistent,
         balanced=True,
+        stored_bytes=plan.warpgroups * plan.q_bytes * (config.o_path == "rmem"),
+        likely_spill_bytes=_FULL_SPILL * (plan.needed_registers == plan.consumer_registers),
     )

@@ -26,9 +26,9 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 
 
 def _real(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    *options, source = (tuple(value) if isinstance(value, list) else value for value in rest)
-    o, lse = launch(q, k, v, tuple(starts), Options(*options), source)  # type: ignore[arg-type]
-    return o, lse if Options(*options).lse else q.new_empty(0, dtype=torch.float32)  # type: ignore[arg-type]
+    options = Options._make(tuple(value) if isinstance(value, list) else value for value in rest[:-1])
+    o, lse = launch(q, k, v, tuple(starts), options, rest[-1])
+    return o, lse if options.lse else q.new_empty(0, dtype=torch.float32)
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:

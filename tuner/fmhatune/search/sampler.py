@@ -23,13 +23,14 @@ _MOST_OBSERVED = 400
 _DARING = 1.5  # deviations by which a config gets the benefit of the doubt
 _WORST_ERROR = 0.25  # A kernel that spills or fails says little of its neighbours, so it counts as no worse than this.
 _WORTHWHILE = 0.01
+_FIRST_TRIALS = 12
 
 
 class PriorSampler(optuna.samplers.BaseSampler):
     """`prior` gives the logarithm of a config's estimated time. Trials hold the logarithm of the measured one.
 
     The `openers` go first. Every third trial after that goes to a named value that no trial has had yet, so that the
-    estimate alone never rules out a whole technique.
+    estimate alone never rules out a whole technique. A value that a hint has had waits for the first few trials.
     """
 
     def __init__(
@@ -55,9 +56,10 @@ class PriorSampler(optuna.samplers.BaseSampler):
         self._points = list(dict.fromkeys([*some, *self._openers, *map(space.point, special)]))
         self._index = {point: index for index, point in enumerate(self._points)}
         self._model = Surrogate(space, self._points, np.array([priors[point] for point in self._points]))
+        self._hinted_points = [space.point(config) for config, _ in hints]
         self._hinted = _tamed([error for _, error in hints])
-        for config, _ in hints:
-            self._model.add(self._index[space.point(config)], hint=True)
+        for point in self._hinted_points:
+            self._model.add(self._index[point], hint=True)
         self.settled = False
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
@@ -97,9 +99,10 @@ class PriorSampler(optuna.samplers.BaseSampler):
         return mean + _level(errors), deviation
 
     def _with_a_new_value(self, tried: Sequence[Point]) -> Any:
+        seen = [*tried, *self._hinted_points] if len(tried) < _FIRST_TRIALS else tried
         for column, values in enumerate(self._space.knobs.values()):
             if not is_ordered(values):
-                had = {point[column] for point in tried}
+                had = {point[column] for point in seen}
                 if (novel := np.array([point[column] not in had for point in self._points])).any():
                     return novel
         return None
