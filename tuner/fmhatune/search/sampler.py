@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import optuna
+from numpy.typing import NDArray
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
@@ -22,7 +23,7 @@ _PROMISING, _RANDOM = 3000, 1500  # candidates taken from a large space
 _MOST_OBSERVED = 400
 _DARING = 1.5  # deviations by which a config gets the benefit of the doubt
 _WORST_ERROR = 0.25  # A kernel that spills or fails says little of its neighbours, so it counts as no worse than this.
-_WORTHWHILE = 0.01
+_WORTHWHILE, _HOPELESS = 0.01, 0.1
 _FIRST_TRIALS = 12
 
 
@@ -31,6 +32,7 @@ class PriorSampler(optuna.samplers.BaseSampler):
 
     The `openers` go first. Every third trial after that goes to a named value that no trial has had yet, so that the
     estimate alone never rules out a whole technique. A value that a hint has had waits for the first few trials.
+    The trials before those go to a number beside the leader's, if no trial has had it and it is not hopeless.
     """
 
     def __init__(
@@ -81,10 +83,14 @@ class PriorSampler(optuna.samplers.BaseSampler):
             return next(point for point in self._everything if point not in taken)
         mean, deviation = self._predict(earlier[:_MOST_OBSERVED], tried)
         hope = np.where(free, mean - _DARING * deviation, np.inf)
-        best = min((each.value for each in earlier if each.value is not None), default=math.inf)
+        timed = ((each.value, place) for place, each in enumerate(earlier) if each.value is not None)
+        best, leader = min(timed, default=(math.inf, 0))
         self.settled = bool(hope.min() > best - _WORTHWHILE)
         if len(tried) % 3 == 2 and (novel := self._with_a_new_value(tried)) is not None:
             hope = np.where(novel, hope, np.inf)
+        elif len(tried) % 3 == 1 and len(tried) > 1:
+            beside = self._with_a_number_beside(tried[leader], tried) & (hope < best + _HOPELESS)
+            hope = np.where(beside, hope, np.inf) if beside.any() else hope
         return self._points[int(hope.argmin())]
 
     def _predict(self, earlier: Sequence[FrozenTrial], tried: Sequence[Point]) -> tuple[Vector, Vector]:
@@ -106,6 +112,14 @@ class PriorSampler(optuna.samplers.BaseSampler):
                 if (novel := np.array([point[column] not in had for point in self._points])).any():
                     return novel
         return None
+
+    def _with_a_number_beside(self, leader: Point, tried: Sequence[Point]) -> NDArray[np.bool_]:
+        beside = np.zeros(len(self._points), bool)
+        for column, values in enumerate(self._space.knobs.values()):
+            place, had = values.index(leader[column]), {point[column] for point in tried}
+            if is_ordered(values) and (new := set(values[max(place - 1, 0) : place + 2]) - had):
+                beside |= [point[column] in new for point in self._points]
+        return beside
 
 
 def _level(errors: Sequence[float | None]) -> float:
