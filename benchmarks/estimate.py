@@ -29,7 +29,7 @@ from fmhatune_kernels.problem import Problem
 
 LANDSCAPES = sorted(Path(__file__).with_name("landscapes").glob("*.json"))
 FITTED = [problem for suite in SUITES.values() for problem in suite if problem.seq != 4096]
-GUESS = Constants(4, 2, 1, 50, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1, 30)
+GUESS = Constants(4, 2, 1, 50, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1, 30, 800)
 Measured = tuple[Anatomy, int, float]  # with its spills and its microseconds
 
 
@@ -65,8 +65,8 @@ def fit(db: Path) -> Constants:
         return float(sum(np.abs(e - 0.9 * np.median(e)).sum() for e in each) / sum(map(len, each)) + 0.005 * drift)
 
     chance, best = random.Random(0), (loss(GUESS), GUESS)
-    for _ in range(2000):
-        moved = Constants(*(value * math.exp(chance.gauss(0, 0.2) * (chance.random() < 0.25)) for value in best[1]))
+    for reach in np.geomspace(0.3, 0.03, 8000):
+        moved = Constants(*(value * math.exp(chance.gauss(0, reach) * (chance.random() < 0.25)) for value in best[1]))
         best = min(best, (loss(moved), moved))
     return Constants(*(float(f"{value:.3g}") for value in best[1]))
 

@@ -18,19 +18,20 @@ _HARMFUL_SPILL = 32  # bytes
 class Constants(NamedTuple):
     """Fitted on Hopper by benchmarks/estimate.py, and used for every architecture. Times are in clocks."""
 
-    sharpness: float = 3.94  # of the soft maximum over the units: they get in each other's way before one is full
-    issue: float = 2.34  # clocks of a warp for each arithmetic instruction
-    crowding: float = 2.6  # what the SM's arithmetic costs, over its bare issue slots
-    handshake: float = 62.9
-    l2_bytes: float = 55.3  # that an SM gets in a clock
-    unstaggered: float = 0.057
-    shallow: float = 0.0177  # what two stages cost against many
-    spill: float = 0.346  # A few spilled words cost next to nothing, and more can serialise the products.
-    edge: float = 0.287  # what a tile's first step and its masked ones cost on top, in steps
+    sharpness: float = 3.31  # of the soft maximum over the units: they get in each other's way before one is full
+    issue: float = 2.94  # clocks of a warp for each arithmetic instruction
+    crowding: float = 2.69  # what the SM's arithmetic costs, over its bare issue slots
+    handshake: float = 60.5
+    l2_bytes: float = 74.1  # that an SM gets in a clock
+    unstaggered: float = 0.049
+    shallow: float = 0.0133  # what two stages cost against many
+    spill: float = 0.31  # A few spilled words cost next to nothing, and more can serialise the products.
+    edge: float = 0.34  # what a tile's first step and its masked ones cost on top, in steps
     tile: float = 363.0  # a change of tile
-    block: float = 4630.0  # the start and the end of a thread block
-    scale: float = 0.879
-    store_bytes: float = 23.8  # that threads write to device memory in a clock
+    block: float = 5250.0  # the start and the end of a thread block
+    scale: float = 0.8
+    store_bytes: float = 19.6  # that threads write to device memory in a clock
+    latency: float = 1100.0  # of a block of keys, which the steps that it is asked for ahead must cover
 
 
 def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
@@ -41,7 +42,8 @@ def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float
     units = (products, exps, k.crowding * issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
     softmax = math.hypot(exps, k.issue * issue)
     chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes * kernel.streams
-    clocks = _soft_maximum(k.sharpness, chain, *(unit * blocks for unit in units))
+    waits = k.latency / (kernel.stages - 1 or 0.1)
+    clocks = _soft_maximum(k.sharpness, chain, waits, *(unit * blocks for unit in units))
     clashes = 0 if kernel.staggered else (kernel.streams - 1) * exps / products
     losses = k.unstaggered * clashes + k.shallow / (kernel.stages - 1 or 0.1)
     return clocks * (1 + losses + k.spill * math.log1p((spill_bytes / _HARMFUL_SPILL) ** 2))
