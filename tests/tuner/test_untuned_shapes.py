@@ -9,7 +9,8 @@ import pytest
 from fmhatune.estimate import seconds
 from fmhatune.families import family_of
 from fmhatune.loads import loads
-from fmhatune.store.cover import cover
+from fmhatune.records import Standing
+from fmhatune.store.cover import cover, regrets
 from fmhatune.suites import SUITES
 from fmhatune.table import read_table
 from fmhatune_kernels.device.pairing import paired_heads
@@ -97,3 +98,10 @@ def test_every_block_is_dealt_a_tile_and_no_pair_is_split():
 def test_short_wide_heads_stay_paired_if_going_singly_would_overrun_the_l2():
     assert paired_heads(heads=128, tiles_per_head=8, blocks=132, group=1, cached_heads=20) == 127
     assert paired_heads(heads=128, tiles_per_head=8, blocks=132, group=1, cached_heads=40) == 66
+
+
+@pytest.mark.parametrize(("tied", "expected"), [(True, 1.002), (False, 1.05)])
+def test_a_gap_that_the_final_called_noise_does_not_claim_a_place(tied, expected):
+    best = add(config=TALL, time_us=100.0, score_us=100.0, standing=Standing(95, 105, tied=True))
+    other = add(config=SQUARE, time_us=105.0, score_us=100.2, standing=Standing(98, 110, tied=tied))
+    assert sorted(regrets(best, [best, other]).values()) == pytest.approx([1, expected])

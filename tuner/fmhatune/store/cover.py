@@ -19,13 +19,18 @@ Regrets = Mapping[str, float]
 
 
 def regrets(best: Result, trials: Sequence[Result]) -> Regrets:
-    """Finalists are compared by their final race, and the rest by their trials."""
+    """Finalists are compared by their final race, and the rest by their trials.
+
+    A gap that the final could not tell from noise counts only as far as the trials saw it too. With calls of 10 ms it
+    can be 5%.
+    """
 
     def regret(trial: Result) -> float:
-        if trial.finalist and trial.time_us and best.time_us:
-            return trial.time_us / best.time_us
-        if trial.score_us and best.score_us:
-            return trial.score_us / best.score_us
+        scored = trial.score_us / best.score_us if trial.score_us and best.score_us else math.inf
+        if trial.standing and trial.time_us and best.time_us:
+            return min(trial.time_us / best.time_us, scored if trial.standing.tied else math.inf)
+        if scored < math.inf:
+            return scored
         return (best.estimated_tflops or 1) / (trial.estimated_tflops or best.estimated_tflops or 1)
 
     passed = sorted((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.rank, reverse=True)
