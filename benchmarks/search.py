@@ -1,6 +1,6 @@
 """How many distinct variants a search needs to come within 1% of a recorded landscape's best: medians over 30 seeds.
 
-python benchmarks/search.py [--kernel-tuner]     the flag needs `pip install kernel_tuner`
+python benchmarks/search.py [--kernel-tuner]     the flag shows its strategies instead, after `pip install kernel_tuner`
 """
 
 import contextlib
@@ -28,7 +28,10 @@ from fmhatune.store.results import Store
 
 HERE = Path(__file__).parent
 SEEDS, WITHIN = 30, 1.01
-KERNEL_TUNER = ("bayes_opt", "genetic_algorithm", "dual_annealing", "greedy_ils", "pso", "simulated_annealing")
+KERNEL_TUNER = (
+    *("bayes_opt", "diff_evo", "dual_annealing", "firefly_algorithm", "genetic_algorithm"),
+    *("greedy_ils", "greedy_mls", "mls", "pso", "simulated_annealing", "hybrid_vndx", "adaptive_tabu_greywolf"),
+)
 
 
 class Found(Exception):
@@ -123,6 +126,10 @@ def kernel_tuner(strategy: str, landscape: Landscape, seed: int) -> int:
         for places, point in points.items()
     }
     about = {"device_name": "replay", "kernel_name": "k", "problem_size": 1, "objective": "time"}
+
+    def legal(config: dict[str, int]) -> bool:
+        return tuple(config[name] for name in knobs) in points
+
     random.seed(seed)
     numpy.random.seed(seed)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -130,7 +137,7 @@ def kernel_tuner(strategy: str, landscape: Landscape, seed: int) -> int:
         file.write_text(json.dumps({**about, "tune_params_keys": list(params), "tune_params": params, "cache": cache}))
         results, _ = kernel_tuner.tune_kernel(
             *("k", "__global__ void k() {}", 1, [], params),
-            restrictions=lambda *given: tuple(given[0].values() if isinstance(given[0], dict) else given) in points,
+            restrictions=legal,
             strategy=strategy,
             strategy_options={"max_fevals": 100},
             cache=str(file),

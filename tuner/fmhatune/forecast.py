@@ -16,6 +16,7 @@ from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem, Spec
 
 FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
+_MOST_NEAR = 8
 _UNTRIED = 0.05  # A config counts as so much slower where it was not tried.
 
 
@@ -60,7 +61,8 @@ def forecast(
     problem: Problem, tuned: Sequence[Tuned], kernels: tuple[Anatomy, ...], sms: int | None = None
 ) -> list[float]:
     """Each config's time over the best's. It is infinite for one that was tried on no shape nearby."""
-    near = [(1 / max(d, 1e-6) ** 2, shape) for shape in tuned if (d := distance(problem, shape.problem)) <= FAR]
+    nearest = sorted(((distance(problem, shape.problem), shape) for shape in tuned), key=lambda pair: pair[0])
+    near = [(1 / max(apart, 1e-6) ** 2, shape) for apart, shape in nearest[:_MOST_NEAR] if apart <= FAR]
     rows = [(weight, _errors(shape, _estimates(shape.problem, kernels, sms))) for weight, shape in near]
     everywhere, times = sum(weight for weight, _ in near), []
     for index, estimate in enumerate(_estimates(problem, kernels, sms)):

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from fmhatune.forecast import Tuned, anatomies, forecast
 from fmhatune.records import Result, Study, config_key
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
-_STEPS, _MOST_UNTUNED = 11, 100
+_STEPS, _MOST_UNTUNED, _MOST_FORECAST = 11, 100, 100
 _HOPELESS = 1.15  # A config that is so far behind on every tuned shape is not forecast.
 
 # For one shape: each config that passed there, by key, with its time over the best's.
@@ -48,7 +50,8 @@ def _between(one: Problem, other: Problem) -> Iterator[Problem]:
 
 def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[str, Config]) -> list[Regrets]:
     """Forecasts for shapes between the tuned ones. A forecast's loss counts half as much as a measured one."""
-    keys = [key for key in configs if any(shape.get(key, math.inf) < _HOPELESS for shape in shapes.values())]
+    least = {key: min(shape.get(key, math.inf) for shape in shapes.values()) for key in configs}
+    keys = sorted((key for key in configs if least[key] < _HOPELESS), key=least.__getitem__)[:_MOST_FORECAST]
     if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, [configs[key] for key in keys])):
         return []
     tuned = [Tuned(problem, [1 / shape.get(key, math.inf) for key in keys]) for problem, shape in shapes.items()]
@@ -59,29 +62,27 @@ def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[st
     return [shape for shape in halved if min(shape.values()) < math.inf]
 
 
-def _shortfall(shapes: Sequence[Regrets], others: Sequence[Regrets], keys: Sequence[str]) -> tuple[int, float, float]:
-    """The `shapes` on which none of the configs was tried, then the worst regret and the total on all the rest."""
-    least = [min(shape.get(key, math.inf) for key in keys) for shape in (*shapes, *others)]
-    known = [regret for regret in least if regret < math.inf]
-    return least[: len(shapes)].count(math.inf), max(known), sum(known)
-
-
 def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str]:
     """The best all-rounder comes first. More than four only if one of the `shapes` would have none.
 
     They are chosen greedily. If the places run out, each may be swapped for a better partner of the others.
     """
-    candidates, chosen = sorted({key for shape in shapes for key in shape}), list[str]()
+    keys, chosen = sorted({key for shape in shapes for key in shape}), list[int]()
+    table = np.array([[shape.get(key, math.inf) for shape in (*shapes, *others)] for key in keys], float)
 
-    def partner(rest: Sequence[str], among: Sequence[str] = candidates) -> str:
-        return min(among, key=lambda key: _shortfall(shapes, others, [*rest, key]))
+    def partner(rest: list[int], among: Sequence[int] = range(len(keys))) -> tuple[int, int, float]:
+        """It leaves the fewest `shapes` with no config tried, then the least worst regret, then the least total."""
+        least = np.minimum(table[among], table[rest].min(axis=0, initial=math.inf))
+        known, uncovered = np.where(least < math.inf, least, 0), np.isinf(least[:, : len(shapes)]).sum(axis=1)
+        best = int(np.lexsort((known.sum(axis=1), known.max(axis=1), uncovered))[0])
+        return among[best], uncovered[best], known[best].max()
 
     while True:
-        chosen.append(partner(chosen))
-        uncovered, worst, _ = _shortfall(shapes, others, chosen)
+        added, uncovered, worst = partner(chosen)
+        chosen.append(added)
         if not uncovered and worst <= 1 + GOOD_ENOUGH:
-            return chosen
+            return [keys[index] for index in chosen]
         if not uncovered and len(chosen) >= MOST_CONFIGS:
             for place in [*range(len(chosen))] * 2:
-                chosen[place] = partner(chosen[:place] + chosen[place + 1 :], [chosen[place], *candidates])
-            return list(dict.fromkeys([partner([], chosen), *chosen]))
+                chosen[place], *_ = partner(chosen[:place] + chosen[place + 1 :], [chosen[place], *range(len(keys))])
+            return [keys[index] for index in dict.fromkeys([partner([], chosen)[0], *chosen])]
