@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fmhatune.estimate import seconds
+from fmhatune.estimate import estimated_tflops, seconds
 from fmhatune.families import family_of
 from fmhatune.loads import loads
 from fmhatune.records import Standing
@@ -105,3 +105,14 @@ def test_a_gap_that_the_final_called_noise_does_not_claim_a_place(tied, expected
     best = add(config=TALL, time_us=100.0, score_us=100.0, standing=Standing(95, 105, tied=True))
     other = add(config=SQUARE, time_us=105.0, score_us=100.2, standing=Standing(98, 110, tied=tied))
     assert sorted(regrets(best, [best, other]).values()) == pytest.approx([1, expected])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_estimate_passes_the_data_sheet(seed):
+    chance = random.Random(seed)
+    for _ in range(100):
+        seq, seq_k, left, right = (int(2 ** chance.uniform(0, 17)) for _ in range(4))
+        window = chance.choice([None, (left, -1), (-1, right), (left, right)])
+        options = {"causal": chance.random() < 0.5, "window": window, "varlen": chance.random() < 0.3}
+        problem = Problem.of(chance.choice([8, 72, 128, 256]), seq, seq_k, chance.randint(1, 9), 2, **options)
+        assert 0 < estimated_tflops(FAMILY, problem, FAMILY.default(problem.spec)) < 989, problem

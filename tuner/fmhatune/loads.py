@@ -50,5 +50,6 @@ def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_leng
             dealt[lone < 0] = 2 * mean
             each[:blocks][:: -1 if round_ & 1 else 1][: len(lone)] += dealt
     else:
-        each[:blocks] = tiles[0] + np.outer((heads * count - 1 - np.arange(blocks)) // blocks, mean)
+        longest = tiles[tiles[:, 0].argmax()]
+        each[:blocks] = longest + np.outer((heads * count - 1 - np.arange(blocks)) // blocks, mean)
     return each.reshape(per_sm, sms, 3)
