@@ -38,7 +38,7 @@ class Anatomy(NamedTuple):
     blocks_per_sm: int
     streams: int  # warpgroups of a block that each run a softmax
     exposed: float  # the share of its own products that a stream sits out
-    handshakes: int  # waits for another role in a stream's step
+    handshakes: int  # waits for another role that hold up a stream's step
     staggered: bool  # whether something keeps the streams from wanting the same unit at once
     stages: int
     persistent: bool

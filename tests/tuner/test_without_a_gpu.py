@@ -26,7 +26,8 @@ def test_the_main_job_gives_estimates_and_says_so(tune):
     assert "(not measured)" in tune("best --hd 64 --seq 4096").out
     assert "estimates" in tune("export").out
     assert json.loads(Path("configs/sm100-estimated.json").read_text())["evidence"] == "emulated"
-    ablation = tune("ablate --hd 64 --seq 4096 --knob p_path --trials 1 --pairs 0").out
+    # With one trial a side, the stored ones would set the default against the best of the other path.
+    ablation = tune("ablate --hd 64 --seq 4096 --knob p_path --trials 2 --pairs 0").out
     assert "answer: tmem (by estimates" in ablation
 
 

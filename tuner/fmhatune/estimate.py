@@ -41,7 +41,7 @@ def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float
     issue = (work.arithmetic + work.exp) / chip.lanes
     units = (products, exps, k.crowding * issue, work.shared_bytes / chip.shared_bytes, work.global_bytes / k.l2_bytes)
     softmax = math.hypot(exps, k.issue * issue)
-    chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes * kernel.streams
+    chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes
     waits = k.latency / (kernel.stages - 1 or 0.1)
     clocks = _soft_maximum(k.sharpness, chain, waits, *(unit * blocks for unit in units))
     clashes = 0 if kernel.staggered else (kernel.streams - 1) * exps / products

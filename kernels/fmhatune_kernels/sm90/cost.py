@@ -33,7 +33,8 @@ def anatomy(plan: Plan) -> Anatomy:
         blocks_per_sm=plan.blocks_per_sm,
         streams=plan.warpgroups,
         exposed=0.85 if config.overlap else 1.0,
-        handshakes=3 + (not config.overlap) + (config.p_path == "smem"),
+        # Consumers share each slot of K and V, so one also sits out the others' waits.
+        handshakes=plan.warpgroups * (3 + (not config.overlap) + (config.p_path == "smem")),
         staggered=plan.pingpong or plan.warpgroups == 1,
         stages=config.kv_stages,
         persistent=plan.persistent,
