@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -57,9 +58,13 @@ def test_kills_lose_no_finished_result_and_repeat_none(tmp_path):
 
 
 @pytest.mark.dsl
-def test_an_interrupt_exits_130_and_leaves_no_process(tmp_path):
+def test_an_interrupt_exits_130_and_leaves_no_process(tmp_path, request):
     env = {**environment(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "fmhatune", *f"fmha --hd 64 --seq 4k --arch sm90 {NARROW}".split()]
+    # A shell's background job ignores SIGINT, and so would its children.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         until(lambda: list(tmp_path.glob("cache/kernels/.part*")))
         process.send_signal(signal.SIGINT)
