@@ -80,8 +80,6 @@ def prior_for(family: Family | None, problem: Problem) -> Callable[[Config], flo
     """The logarithm of a config's estimated microseconds, from its plan alone. 0 where there is no estimate."""
     if family is None or (anatomy := family.anatomy) is None:
         return lambda _: 0.0
-    spec, by_anatomy = (
-        problem.spec,
-        cache(lambda kernel: math.log(seconds(problem, kernel, kernel.likely_spill_bytes) * 1e6)),
-    )
+    spec = problem.spec
+    by_anatomy = cache(lambda kernel: math.log(seconds(problem, kernel, kernel.likely_spill_bytes) * 1e6))
     return lambda config: by_anatomy(anatomy(family.plan(spec, config)))

@@ -1,6 +1,6 @@
 """How configs compare on a shape that was not tuned: by the estimate, corrected by its errors on tuned shapes nearby.
 
-Speed is not smooth in the length, since it depends on how the tiles divide among the SMs. The estimate's error is.
+Speed jumps with the length, as the tiles divide among the SMs. The estimate's error varies far less.
 """
 
 import math

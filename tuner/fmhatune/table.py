@@ -54,14 +54,16 @@ class Table:
         """None for another kind of kernel. By default the card has as many `sms` as the estimate assumes."""
         if (kind := self.kinds.get(problem.spec)) is None:
             return None
+        if problem in kind.winners:
+            return kind.winners[problem]
         near = sorted(kind.shapes, key=lambda shape: distance(problem, shape.problem))
         if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]) or not kind.configs[1:]:
             return kind.default
-        if kind.kernels and problem not in kind.winners:
+        if kind.kernels:
             times = forecast(problem, near, kind.kernels, sms)
             return kind.configs[times.index(min(times))]
         safest = _safest(problem, near)
-        return kind.winners.get(problem) or (kind.winners[near[0].problem] if safest is None else kind.configs[safest])
+        return kind.winners[near[0].problem] if safest is None else kind.configs[safest]
 
     def choices(self) -> Iterable[Choice]:
         return (choice for kind in self.kinds.values() for choice in kind.configs)
