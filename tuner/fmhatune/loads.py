@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from fmhatune_kernels.device.pairing import L2_SHARE, paired_heads
+from fmhatune_kernels.device.pairing import cached_kv_heads, paired_heads
 from fmhatune_kernels.problem import Problem
 
 # The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, and tiles.
@@ -38,7 +38,7 @@ def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_leng
     count, heads = math.ceil(problem.seq / span), problem.batch * problem.heads
     tiles, blocks = _tiles(problem, span, keys, count), min(sms * per_sm, heads * count)
     group = problem.heads // problem.kv_heads
-    cached_heads = max(L2_SHARE // (4 * problem.hd * problem.seq_k), 1) * group
+    cached_heads = cached_kv_heads(problem.seq_k, problem.hd) * group
     paired, mean = paired_heads(heads, count, blocks, group, cached_heads), tiles.mean(axis=0)
     pairs = paired * count // 2
     items, each = heads * count - pairs, np.zeros((per_sm * sms, 3))

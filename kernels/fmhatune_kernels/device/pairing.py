@@ -12,6 +12,12 @@ def _pick(condition: Any, one: Any, other: Any) -> Any:
     return one if condition else other
 
 
+def cached_kv_heads(seq_k: Any, hd: Any, pick: Callable[..., Any] = _pick) -> Any:
+    """How many fit in `L2_SHARE`, or 1. A key and its value take 4 bytes a column."""
+    fitting = L2_SHARE // 4 // hd // seq_k
+    return pick(fitting > 0, fitting, 1)
+
+
 def paired_heads(
     heads: Any, tiles_per_head: Any, blocks: Any, group: Any, cached_heads: Any, pick: Callable[..., Any] = _pick
 ) -> Any:

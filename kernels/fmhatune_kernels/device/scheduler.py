@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Uint32, cute
 
-from fmhatune_kernels.device.pairing import L2_SHARE, paired_heads
+from fmhatune_kernels.device.pairing import cached_kv_heads, paired_heads
 from fmhatune_kernels.device.sequences import Sequences, Tile, locate, slots
 
 
@@ -58,8 +58,7 @@ def measure(q: cute.Tensor, k: cute.Tensor, queries: Sequences, tile_m: int, dea
     _, seq_k, kv_heads, _ = k.shape
     tiles_per_head = (seq + tile_m - 1) // tile_m if queries.starts is None else slots(queries, tile_m)
     group = heads // kv_heads
-    cached_kv_heads = cutlass.max(Int32(L2_SHARE // (Int64(seq_k) * hd * 4)), 1)
-    heads_per_section = cutlass.min(cached_kv_heads, kv_heads * batch) * group
+    heads_per_section = cutlass.min(cached_kv_heads(seq_k, hd, _pick), kv_heads * batch) * group
     return Extent(
         tiles=tiles_per_head * heads * batch,
         tiles_per_head=tiles_per_head,

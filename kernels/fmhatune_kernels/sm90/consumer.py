@@ -64,13 +64,12 @@ class Consumer:
         rows = cute.size(by_rows(self.s), mode=[0])
         self.softmax = Softmax.create(block.arguments.scaling.to_log2, rows, LANES_PER_ROW, config.rescale == "lazy")
 
-    def view(self, turn: Int32) -> tuple[Mask, Int32]:
+    def view(self, tile: Tile) -> tuple[Mask, Int32]:
         """A tile's mask, and this warpgroup's first row."""
-        tile = self.block.tile(turn)
         return self.block.mask(tile), self.block.share(self.warpgroup, tile).row
 
-    def destination(self, turn: Int32) -> tuple[Tile, Int32]:
-        return self.block.arguments.lengths.queries.in_tensor(self.block.share(self.warpgroup, self.block.tile(turn)))
+    def destination(self, tile: Tile) -> tuple[Tile, Int32]:
+        return self.block.arguments.lengths.queries.in_tensor(self.block.share(self.warpgroup, tile))
 
     def take_turn(self) -> None:
         if self.plan.pingpong:
@@ -140,20 +139,26 @@ class Consumer:
             fragments.write_tile(self.qk, self.p, self.block.p_tile(self.warpgroup))
             cute.arch.barrier(barrier_id=self.plan.p_barrier(self.warpgroup), number_of_threads=WARPGROUP)
 
-    def close_rows(self, turn: Int32) -> list[Float32]:
+    def close_rows(self, turn: Int32, tile: Tile) -> list[Float32]:
         """Stores the tile's LSE, and returns what its rows of O must be multiplied by."""
         arguments = self.block.arguments
         normalisers, lse = self.softmax.finish()
-        when(arguments.store_lse != 0, lambda: epilogue.store_lse(arguments.lse, *self.destination(turn), lse))
+
+        def store() -> None:
+            # The LSE is seldom wanted, so the tile is not kept for its sake alone.
+            kept = self.plan.spec.causal or self.config.o_path == "rmem"
+            epilogue.store_lse(arguments.lse, *self.destination(tile if kept else self.block.tile(turn)), lse)
+
+        when(arguments.store_lse != 0, store)
         return normalisers
 
-    def store_output(self, turn: Int32, normalisers: list[Float32]) -> None:
+    def store_output(self, turn: Int32, tile: Tile, normalisers: list[Float32]) -> None:
         scale_rows(by_rows(self.o), normalisers)
         if self.config.o_path == "rmem":
-            epilogue.store_output(self.block.arguments.output, *self.destination(turn), self.o)
+            epilogue.store_output(self.block.arguments.output, *self.destination(tile), self.o)
             return
-        tile = self.block.q_tiles(self.warpgroup)[None, None, self.q_channel.slot(turn)]
-        fragments.write_tile(self.pv, fragments.rounded(self.o, tile.element_type), tile)
+        slot = self.block.q_tiles(self.warpgroup)[None, None, self.q_channel.slot(turn)]
+        fragments.write_tile(self.pv, fragments.rounded(self.o, slot.element_type), slot)
         cute.arch.sync_warp()
         self.q_channel.release(turn)
 
@@ -202,8 +207,8 @@ def _speculate(c: Consumer, step: Int32) -> None:
     c.publish_weights()
 
 
-def _first_softmax(c: Consumer, turn: Int32, step: Int32) -> None:
-    mask, first_row = c.view(turn)
+def _first_softmax(c: Consumer, turn: Int32, tile: Tile, step: Int32) -> None:
+    mask, first_row = c.view(tile)
     key_block = mask.blocks - 1
     c.release_keys(turn, step, key_block, first=True)
     c.block.arguments.scaling.cap(c.s)
@@ -212,7 +217,7 @@ def _first_softmax(c: Consumer, turn: Int32, step: Int32) -> None:
     c.softmax.absorb(by_rows(c.s), first=True)
 
 
-def _begin(c: Consumer) -> None:
+def _begin(c: Consumer, tile: Tile) -> None:
     """The first block of the first tile, which has no product to share its step with."""
     turn = step = Int32(0)
     when(c.warpgroup == c.plan.warpgroups - 1, c.pass_turn)
@@ -222,16 +227,18 @@ def _begin(c: Consumer) -> None:
     c.start_scores(turn, step)
     c.pass_turn()
     wait_group(0)
-    _first_softmax(c, turn, step)
+    _first_softmax(c, turn, tile, step)
     c.stage_weights()
 
 
-def _advance(c: Consumer, turn: Int32, step: Int32, key_block: Int32, accumulate: Boolean, masked: bool) -> None:
+def _advance(
+    c: Consumer, turn: Int32, tile: Tile, step: Int32, key_block: Int32, accumulate: Boolean, masked: bool
+) -> None:
     _multiply(c, turn, step, accumulate)
     c.release_keys(turn, step, key_block, first=False)
     c.block.arguments.scaling.cap(c.s)
     if masked:
-        c.mask_scores(*c.view(turn), key_block)
+        c.mask_scores(*c.view(tile), key_block)
     if c.plan.speculative and not masked:
         _speculate(c, step)
         return
@@ -241,30 +248,32 @@ def _advance(c: Consumer, turn: Int32, step: Int32, key_block: Int32, accumulate
     c.rescale_output()
 
 
-def _change_tile(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
-    """The last product of tile `turn - 1` and the first of tile `turn`."""
+def _change_tile(c: Consumer, turn: Int32, before: Tile, step: Int32, accumulate: Boolean) -> Tile:
+    """The last product of the tile `before`, and the first of tile `turn`, which it returns."""
     c.receive_queries(turn)
-    normalisers = c.close_rows(turn - 1)
+    normalisers = c.close_rows(turn - 1, before)
     _multiply(c, turn, step, accumulate)
-    _first_softmax(c, turn, step)
+    tile = c.block.tile(turn)
+    _first_softmax(c, turn, tile, step)
     _make_room(c, step)
     c.stage_weights()
-    c.store_output(turn - 1, normalisers)
+    c.store_output(turn - 1, before, normalisers)
+    return tile
 
 
-def _end(c: Consumer, turn: Int32, step: Int32, accumulate: Boolean) -> None:
+def _end(c: Consumer, turn: Int32, tile: Tile, step: Int32, accumulate: Boolean) -> None:
     # The last warpgroup has passed one more turn, which nobody may be left holding.
     when(c.warpgroup == 0, c.take_turn)
     c.v_channel.wait(step - 1)
     c.start_output(step - 1, accumulate)
-    normalisers = c.close_rows(turn)
+    normalisers = c.close_rows(turn, tile)
     c.await_output(step - 1)
-    c.store_output(turn, normalisers)
+    c.store_output(turn, tile, normalisers)
 
 
-def _span(c: Consumer, turn: Int32) -> tuple[Int32, Int32, Int32 | int]:
+def _span(c: Consumer, tile: Tile) -> tuple[Int32, Int32, Int32 | int]:
     """A tile's key blocks after the one that it starts with. Those from `edge` to just before `clear` need no mask."""
-    mask, first_row = c.view(turn)
+    mask, first_row = c.view(tile)
     left = mask.blocks - 1
     clear = cutlass.min(mask.clear_blocks(first_row), left)
     edge = cutlass.min(mask.edge_blocks(first_row + c.plan.rows - 1), clear) if c.plan.spec.window else 0
@@ -273,27 +282,30 @@ def _span(c: Consumer, turn: Int32) -> tuple[Int32, Int32, Int32 | int]:
 
 @cute.jit
 def consume(block: Block, warpgroup: Int32) -> None:
-    """Key blocks come last to first, so those on the diagonal lead. A tile's first P V overwrites O."""
+    """Key blocks come last to first, so those on the diagonal lead. A tile's first P V overwrites O.
+
+    The tile is kept from step to step, since working it out again would hold up the products.
+    """
     c = Consumer(block, warpgroup)
-    count = block.scheduler.count()
-    _begin(c)
+    count, tile = block.scheduler.count(), block.tile(Int32(0))
+    _begin(c, tile)
     step = tile_start = Int32(1)
     for turn in cutlass.range(count, unroll=1):
-        left, clear, edge = _span(c, turn)
+        left, clear, edge = _span(c, tile)
         if const_expr(block.plan.spec.causal or block.plan.spec.window):
             for done in cutlass.range(left - clear, unroll=1):
-                _advance(c, turn, step, left - 1 - done, step != tile_start, masked=True)
+                _advance(c, turn, tile, step, left - 1 - done, step != tile_start, masked=True)
                 step += 1
         for done in cutlass.range(clear - edge, unroll=1):
-            _advance(c, turn, step, clear - 1 - done, step != tile_start, masked=False)
+            _advance(c, turn, tile, step, clear - 1 - done, step != tile_start, masked=False)
             step += 1
         if const_expr(block.plan.spec.window):
             for done in cutlass.range(edge, unroll=1):
-                _advance(c, turn, step, edge - 1 - done, step != tile_start, masked=True)
+                _advance(c, turn, tile, step, edge - 1 - done, step != tile_start, masked=True)
                 step += 1
         if const_expr(block.plan.persistent):  # noqa: SIM102
             if turn + 1 < count:
-                _change_tile(c, turn + 1, step, step != tile_start)
+                tile = _change_tile(c, turn + 1, tile, step, step != tile_start)
                 step += 1
                 tile_start = step
-    _end(c, count - 1, step, step != tile_start)
+    _end(c, count - 1, tile, step, step != tile_start)
