@@ -29,7 +29,7 @@ from fmhatune_kernels.problem import Problem
 
 LANDSCAPES = sorted(Path(__file__).with_name("landscapes").glob("*.json"))
 FITTED = [problem for suite in SUITES.values() for problem in suite if problem.seq != 4096]
-GUESS = Constants(4, 2, 1, 50, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1, 30, 800)
+GUESS = Constants(4, 2, 1, 50, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1, 30, 800, 1.2)
 Measured = tuple[Anatomy, int, float]  # with its spills and its microseconds
 
 

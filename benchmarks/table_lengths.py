@@ -1,6 +1,6 @@
 """How close an exported table comes to each length's own best, on lengths that were not tuned. It needs a GPU.
 
-python benchmarks/table_lengths.py TABLE.json kernels.bundle     both for the Llama-like prefill
+python benchmarks/table_lengths.py TABLE.json kernels.bundle [LENGTH ...]     both for the Llama-like prefill
 """
 
 import sys
@@ -17,7 +17,7 @@ from fmhatune.suites import SUITES
 from fmhatune.table import Table, read_table
 from fmhatune_kernels.problem import Problem
 
-LENGTHS = (640, 830, 1000, 1400, 1850, 2500, 3000, 4400, 6000, 12000, 24000)
+LENGTHS = tuple(round(512 * 2 ** ((step + 0.5) / 4)) for step in range(24))  # four to a doubling, up to 32k
 TRIALS, RIVALS, TARGET = 48, 3, 0.03
 
 
@@ -37,6 +37,6 @@ if __name__ == "__main__":
     exported, llama = read_table(Path(sys.argv[1])), SUITES["llama"][0]
     print(f"{len({str(choice.config) for choice in exported.choices()})} configs (target: at most 4)")
     with Workshop.open(bundle=sys.argv[2]) as workshop, tempfile.TemporaryDirectory() as folder:
-        for length in LENGTHS:
+        for length in [*map(int, sys.argv[3:])] or LENGTHS:
             behind = loss(workshop, Store(Path(folder, "db")), exported, replace(llama, seq=length, seq_k=length))
             print(f"length {length}: {behind:.1%} behind its own best (target: {TARGET:.0%})", flush=True)

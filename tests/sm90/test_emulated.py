@@ -62,3 +62,12 @@ def test_persistent_blocks_leave_out_no_causal_tile(compiler, tiles, heads, bloc
     gate = Gate([Case("dealt", Problem.of(64, seq, batch=1, heads=heads, causal=True), blocks)], torch.device("cpu"))
     verdict = gate.judge(EmulatedKernel(compiler.fetch(variant).folder))
     assert (verdict.status, verdict.detail) == ("ok", None)
+
+
+@pytest.mark.parametrize("hd", [8, 48, 88])
+def test_a_row_stored_from_registers_may_end_at_any_lane(compiler, hd):
+    variant = default("sm90", hd, causal=True)
+    artifact = compiler.fetch(Variant("sm90", variant.spec, {**variant.config, "o_path": "rmem"}))
+    gate = Gate([Case("ragged", Problem.of(hd, 203, batch=2, heads=3, causal=True))], torch.device("cpu"))
+    verdict = gate.judge(EmulatedKernel(artifact.folder))
+    assert (verdict.status, verdict.detail) == ("ok", None)

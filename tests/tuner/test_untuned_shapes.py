@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fmhatune.estimate import estimated_tflops, seconds
+from fmhatune.estimate import Constants, estimated_tflops, seconds
 from fmhatune.families import family_of
 from fmhatune.loads import loads
 from fmhatune.records import Standing
@@ -28,10 +28,10 @@ def llama(seq):
 
 
 def true_us(problem, config, sms=132):
-    """A card on which the estimate flatters the square tile by 6%."""
+    """A card on which the estimate flatters the square tile by 6%. Like an H200, it shows 0.8 of its swings."""
     kernel = FAMILY.anatomy(FAMILY.plan(problem.spec, config))
     estimate = seconds(problem, kernel._replace(chip=kernel.chip._replace(sms=sms)))
-    return 1e6 * estimate * (1.06 if config == SQUARE else 1)
+    return (1e6 * estimate) ** 0.8 * (1.06 if config == SQUARE else 1)
 
 
 def table_of(tune, sms=132, study=STUDY):
@@ -84,6 +84,15 @@ def test_no_length_leaves_many_sms_idle(span):
     for seq in range(512, 32768, 131):
         steps = loads(llama(seq), span, 64, 132, 1, True)[..., 0]
         assert steps.max() <= 1.2 * max(steps.mean(), math.ceil(seq / 64))
+
+
+def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
+    small = {**SQUARE, "tile_m": 64, "tile_n": 64, "thread_layout": "1wg", "o_path": "rmem"}
+    kernel = FAMILY.anatomy(FAMILY.plan(LLAMA.spec, small))
+    for seq, first_has_more in ((704, True), (1024, False)):
+        first, second = loads(llama(seq), 64, 64, 132, kernel.blocks_per_sm, True)[..., 0].max(axis=1)
+        uneven, even = (seconds(llama(seq), kernel, k=Constants(favour=favour)) for favour in (1.1, 1))
+        assert (first > second, uneven < even) == (first_has_more, first_has_more)
 
 
 def test_every_block_is_dealt_a_tile_and_no_pair_is_split():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmhatune.loads import loads
+from fmhatune.loads import Loads, loads
 from fmhatune_kernels.anatomy import Anatomy, Work
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem
@@ -32,6 +32,7 @@ class Constants(NamedTuple):
     scale: float = 0.8
     store_bytes: float = 19.6  # that threads write to device memory in a clock
     latency: float = 1100.0  # of a block of keys, which the steps that it is asked for ahead must cover
+    favour: float = 1.4  # how much faster a persistent block runs than the one that came to its SM after it
 
 
 def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
@@ -49,6 +50,17 @@ def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float
     return clocks * (1 + losses + k.spill * math.log1p((spill_bytes / _HARMFUL_SPILL) ** 2))
 
 
+def _all_steps(kernel: Anatomy, steps: Loads, spill_bytes: int, k: Constants) -> Loads:
+    """Each SM's clocks for its blocks' `steps`. They do not share it evenly, and as each ends the rest speed up."""
+    pace = (1 / k.favour if kernel.persistent else 1.0) ** np.arange(len(steps))[:, None]
+    clocks, done = np.zeros((2, steps.shape[1]))
+    for ended, end in enumerate(np.sort(steps / pace, axis=0)):
+        running, so_far = len(steps) - ended, np.minimum(steps, end * pace).sum(axis=0)
+        clocks += (so_far - done) / running * _step(kernel, running, spill_bytes, k)
+        done = so_far
+    return clocks
+
+
 def _soft_maximum(sharpness: float, *values: float) -> float:
     return float(sum(value**sharpness for value in values) ** (1 / sharpness))
 
@@ -58,10 +70,7 @@ def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constant
     dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced)
     per_tile = (k.tile if kernel.persistent else k.block) + kernel.stored_bytes / k.store_bytes
     clocks = dealt[..., 2].max(axis=0) * per_tile + k.block * kernel.persistent
-    done = 0.0
-    for ended, steps in enumerate(np.sort(dealt[..., 0] + k.edge * dealt[..., 1], axis=0)):
-        clocks += (steps - done) * _step(kernel, kernel.blocks_per_sm - ended, spill_bytes, k)  # The rest speed up.
-        done = steps
+    clocks += _all_steps(kernel, dealt[..., 0] + k.edge * dealt[..., 1], spill_bytes, k)
     memory = problem.tensor_bytes / kernel.chip.dram_bytes_per_second
     return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
 

@@ -17,6 +17,7 @@ from fmhatune_kernels.problem import Problem, Spec
 
 FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
 _MOST_NEAR = 8
+_SWING = 0.8  # So much of the estimate's ups and downs from length to length shows in sustained timings.
 _UNTRIED = 0.05  # A config counts as so much slower where it was not tried.
 
 
@@ -48,7 +49,7 @@ def anatomies(arch: str, source_hash: str, spec: Spec, configs: Sequence[Config]
 @lru_cache(maxsize=1024)
 def _estimates(problem: Problem, kernels: tuple[Anatomy, ...], sms: int | None) -> list[float]:
     on_card = (kernel._replace(chip=kernel.chip._replace(sms=sms)) if sms else kernel for kernel in kernels)
-    return [math.log(seconds(problem, kernel)) for kernel in on_card]
+    return [_SWING * math.log(seconds(problem, kernel)) for kernel in on_card]
 
 
 def _errors(shape: Tuned, estimates: list[float]) -> list[float | None]:

@@ -49,7 +49,7 @@ def _between(one: Problem, other: Problem) -> Iterator[Problem]:
 
 
 def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[str, Config]) -> list[Regrets]:
-    """Forecasts for shapes between the tuned ones. A forecast's loss counts half as much as a measured one."""
+    """Forecasts for shapes between the tuned ones."""
     least = {key: min(shape.get(key, math.inf) for shape in shapes.values()) for key in configs}
     keys = sorted((key for key in configs if least[key] < _HOPELESS), key=least.__getitem__)[:_MOST_FORECAST]
     if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, [configs[key] for key in keys])):
@@ -58,8 +58,7 @@ def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[st
     in_line = sorted(shapes, key=lambda problem: (problem.heads, problem.kv_heads, problem.seq_k, problem.seq))
     problems = [problem for ends in pairwise(in_line) for problem in _between(*ends)]
     forecasts = (forecast(problem, tuned, kernels) for problem in problems[:: len(problems) // _MOST_UNTUNED + 1])
-    halved = ({key: (1 + time) / 2 for key, time in zip(keys, times, strict=True)} for times in forecasts)
-    return [shape for shape in halved if min(shape.values()) < math.inf]
+    return [dict(zip(keys, times, strict=True)) for times in forecasts if min(times) < math.inf]
 
 
 def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str]:
