@@ -17,6 +17,7 @@ from fmhatune_kernels.problem import Problem, Spec
 
 FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
 _MOST_NEAR = 8
+_OWN_ERROR = 0.5  # Part of a shape's error is its own, so even the nearest does not outweigh all others.
 _SWING = 0.8  # So much of the estimate's ups and downs from length to length shows in sustained timings.
 _UNTRIED = 0.05  # A config counts as so much slower where it was not tried.
 
@@ -63,7 +64,7 @@ def forecast(
 ) -> list[float]:
     """Each config's time over the best's. It is infinite for one that was tried on no shape nearby."""
     nearest = sorted(((distance(problem, shape.problem), shape) for shape in tuned), key=lambda pair: pair[0])
-    near = [(1 / max(apart, 1e-6) ** 2, shape) for apart, shape in nearest[:_MOST_NEAR] if apart <= FAR]
+    near = [(1 / (apart**2 + _OWN_ERROR), shape) for apart, shape in nearest[:_MOST_NEAR] if apart <= FAR]
     rows = [(weight, _errors(shape, _estimates(shape.problem, kernels, sms))) for weight, shape in near]
     everywhere, times = sum(weight for weight, _ in near), []
     for index, estimate in enumerate(_estimates(problem, kernels, sms)):

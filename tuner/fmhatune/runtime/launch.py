@@ -1,6 +1,7 @@
 """Launches attention on a GPU. What a call's shapes decide is worked out once, so that a repeat costs microseconds."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ class _Recipe(NamedTuple):
     scalars: tuple[Any, ...]
     lse_shape: torch.Size | None
     unused_lse: Tensor | None
-    dense: bool
+    new_output: Callable[[], Tensor]
 
 
 _RECIPES: dict[tuple[Any, ...], _Recipe] = {}
@@ -43,22 +44,34 @@ def kernel_for(source: str, device: torch.device, problem: Problem) -> tuple[Cal
     return load_function(source_named(source).library(arch, name, problem, sm_count)), sm_count
 
 
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    """The one that torch.compile's code uses spares a trip through the dispatcher, but knows only the current GPU."""
+    layout, dtype, index = (tuple(like.shape), like.stride()), like.dtype, like.get_device()
+    plain = partial(torch.empty_strided, *layout, dtype=dtype, device=like.device)
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if direct is None or not like.is_cuda:
+        return plain
+    current, quick = torch._C._cuda_getDevice, partial(direct, *layout, dtype)
+    return lambda: quick() if current() == index else plain()
+
+
 def _key(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], source: str) -> tuple[Any, ...]:
     return (
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
-        q.device, k.device, v.device, q.requires_grad or k.requires_grad or v.requires_grad, options, source,
+        q.get_device(), k.get_device(), v.get_device(), q.requires_grad or k.requires_grad or v.requires_grad,
+        options, source,
     )  # fmt: skip
 
 
 def again(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: tuple[Any, ...], source: str) -> Any:
     """What `launch` returns, for a call that is like an earlier one and so needs no checks. For any other, None."""
     try:
-        function, scalars, lse_shape, lse, dense = _RECIPES[_key(q, k, v, options, source)]
+        function, scalars, lse_shape, lse, new_output = _RECIPES[_key(q, k, v, options, source)]
     except (KeyError, TypeError, AttributeError):
         return None
     if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
         return None
-    o = torch.empty_like(q) if dense else q.new_empty(q.shape)
+    o = new_output()
     if lse_shape:
         lse = q.new_empty(lse_shape, dtype=torch.float32)
     function(q, k, v, o, lse, *scalars, *starts)
@@ -77,9 +90,9 @@ def launch(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options:
         if all(map(_as_given, (q, k, v), arguments)):
             if len(_RECIPES) >= _MOST_RECIPES:
                 _RECIPES.clear()
-            scalars, dense = tuple(arguments[5 : len(arguments) - len(starts)]), q.stride() == call.o.stride()
+            scalars = tuple(arguments[5 : len(arguments) - len(starts)])
             lse_shape, unused = (call.lse.shape, None) if problem.lse else (None, call.lse)
-            _RECIPES[_key(q, k, v, options, source)] = _Recipe(function, scalars, lse_shape, unused, dense)
+            _RECIPES[_key(q, k, v, options, source)] = _Recipe(function, scalars, lse_shape, unused, _allocator(call.o))
     return call.o, call.lse
 
 
