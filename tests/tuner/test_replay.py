@@ -1,6 +1,7 @@
 """The real search on landscapes that a GPU recorded."""
 
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,14 @@ def test_25_trials_end_with_a_winner_within_one_percent(name, warm):
         best = Search(shop, Store(Path("results.db")), shop.study(problem), space).run(Budget(25)).best
     assert landscape.times_us[landscape.point(best.config)] <= 1.01 * landscape.best_us
     assert best.study.gpu.startswith("Replay of")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lucky_trials_do_not_add_up_in_the_scores(seed):
+    landscape = Landscape.read(ROOT / "benchmarks" / "landscapes" / "chunk.json")  # the noisiest
+    supply, problem = ReplaySupply(landscape), landscape.problem
+    with Workshop(supply, landscape.arch, ReplayGpu(landscape, seed)) as shop:
+        search = Search(shop, Store(Path("results.db")), shop.study(problem), supply.space(shop.arch, problem.spec, {}))
+        trials = search.run(Budget(40), final=False).trials
+    errors = [each.score_us / landscape.times_us[landscape.point(each.config)] for each in trials if each.score_us]
+    assert statistics.median(errors[-10:]) == pytest.approx(errors[0], rel=0.04)

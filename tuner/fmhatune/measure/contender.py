@@ -1,6 +1,6 @@
 """Who is in a race, and for how long it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 OURS = "fmhatune"
@@ -29,5 +29,6 @@ class Pace:
 
 
 TRIAL = {"sustained": Pace(False, 7, 0.5, 0.11, thrifty=True), "rested": Pace(True, 7, thrifty=True)}
+REMATCH = {timing: replace(pace, rounds=25) for timing, pace in TRIAL.items()}
 DUEL = {"sustained": Pace(False, 25, 0.3, 0.5), "rested": Pace(True, 25)}
 FINAL = {"sustained": Pace(False, 15, 1.0, 2.0), "rested": Pace(True, 11)}

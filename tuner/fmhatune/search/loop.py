@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from fmhatune.measure.contender import TRIAL, Contender
-from fmhatune.measure.ratio import time_ratio
+from fmhatune.measure.contender import REMATCH, TRIAL, Contender
+from fmhatune.measure.ratio import Interval, time_ratio
 from fmhatune.records import PeerResult, Result, Study, config_key
 from fmhatune.search.final import disturbance, run_final
 from fmhatune.search.proposer import Proposer
@@ -22,6 +23,7 @@ from fmhatune.workers.threads import in_background
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
 _FEWEST_TO_SETTLE = 12
+_VAGUE = 0.02  # the width of a trial's interval
 
 # Hears of each result, with how many there are and how many there will be.
 Watch = Callable[[Result, int, int], None]
@@ -62,6 +64,11 @@ class Outcome:
             "trials": [trial.to_json() for trial in self.trials],
             "peers": [peer.to_json() for peer in self.peers],
         }
+
+
+def _vague_win(ratio: Interval) -> bool:
+    """Every later score builds on a new leader's, so luck would add up until it kept the best out of the final."""
+    return ratio.median < 1 and ratio.high - ratio.low > _VAGUE
 
 
 class Search:
@@ -125,8 +132,11 @@ class Search:
         if result.status != "ok" or not self._shop.gpu:
             return result, ()
         rival = self._contender(leader) if leader else prepared.contender  # The first races a copy of itself.
+        race = partial(self._shop.gpu.race, self.study.problem, [prepared.contender, rival])
         try:
-            own, other = self._shop.gpu.race(self.study.problem, [prepared.contender, rival], TRIAL[self._shop.timing])
+            own, other = race(TRIAL[self._shop.timing])
+            if leader and _vague_win(time_ratio(own, other)):
+                own, other = race(REMATCH[self._shop.timing])
         except WorkerLost as lost:
             return replace(result, status=lost.status, detail=f"while being timed: {lost}"), ()
         score = leader.score_us * time_ratio(own, other).median if leader and leader.score_us else own.time_us
