@@ -64,6 +64,15 @@ def test_persistent_blocks_leave_out_no_causal_tile(compiler, tiles, heads, bloc
     assert (verdict.status, verdict.detail) == ("ok", None)
 
 
+@pytest.mark.parametrize(("seq", "seq_k"), [(150, 150), (150, 214), (280, 100), (20, 256), (200, 200)])
+def test_square_tiles_cover_a_ragged_sequence_wherever_they_start(compiler, seq, seq_k):
+    variant = default("sm90", 64, causal=True)
+    square = {**variant.config, "tile_m": 128, "tile_n": 128, "thread_layout": "2wg_pingpong"}
+    gate = Gate([Case("ragged", Problem.of(64, seq, seq_k, batch=1, heads=2, causal=True))], torch.device("cpu"))
+    verdict = gate.judge(EmulatedKernel(compiler.fetch(Variant("sm90", variant.spec, square)).folder))
+    assert (verdict.status, verdict.detail) == ("ok", None)
+
+
 @pytest.mark.parametrize("hd", [8, 48, 88])
 def test_a_row_stored_from_registers_may_end_at_any_lane(compiler, hd):
     variant = default("sm90", hd, causal=True)

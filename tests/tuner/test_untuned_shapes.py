@@ -13,6 +13,7 @@ from fmhatune.records import Standing
 from fmhatune.store.cover import cover, regrets
 from fmhatune.suites import SUITES
 from fmhatune.table import read_table
+from fmhatune_kernels.device.overhang import overhang
 from fmhatune_kernels.device.pairing import paired_heads
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
@@ -102,6 +103,25 @@ def test_every_block_is_dealt_a_tile_and_no_pair_is_split():
         assert 0 <= paired < heads
         assert paired * tiles % 2 == 0
         assert heads * tiles - paired * tiles // 2 >= blocks
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tiles_start_early_enough_to_save_every_block_of_keys_that_they_can(seed):
+    chance = random.Random(seed)
+    for _ in range(200):
+        seq, span, keys = chance.randint(1, 3000), 64 * chance.randint(1, 6), 16 * chance.randint(2, 16)
+        seq_k, spare = chance.choice([seq, chance.randint(1, 3000)]), -seq % span
+        ends = range(seq_k + spare, seq_k - seq, -span)
+        early = overhang(seq, seq_k, span, 64, keys)
+        assert early in range(0, spare + 1, 64)
+        ours, fewest = (sum(math.ceil((end - by) / keys) for end in ends) for by in (early, spare // 64 * 64))
+        assert ours == fewest
+
+
+def test_tiles_do_not_start_early_if_that_would_only_split_the_diagonal():
+    assert overhang(seq=4016, seq_k=4016, span=128, rows=64, keys=128) == 0
+    assert overhang(seq=4016, seq_k=4016, span=128, rows=64, keys=64) == 64
+    assert overhang(seq=4016, seq_k=4080, span=128, rows=64, keys=128) == 64
 
 
 def test_short_wide_heads_stay_paired_if_going_singly_would_overrun_the_l2():

@@ -7,13 +7,14 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from fmhatune_kernels.device.overhang import overhang
 from fmhatune_kernels.device.pairing import cached_kv_heads, paired_heads
 from fmhatune_kernels.problem import Problem
 
 # The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, and tiles.
 Loads = NDArray[np.float64]
 
-_ROWS = 64  # of a product, in whole numbers of which a sequence's last tile ends
+_ROWS = 64  # of a warpgroup's product
 _MOST_SAMPLED = 512  # tiles, which stand for all those of a head
 _MOST_ROUNDS = 32  # With more, the blocks' loads are as good as equal.
 
@@ -21,7 +22,8 @@ _MOST_ROUNDS = 32  # With more, the blocks' loads are as good as equal.
 def _tiles(problem: Problem, span: int, keys: int, count: int) -> Loads:
     """Those of one head, from its last to its first."""
     (left, right), sampled = problem.reach, min(count, _MOST_SAMPLED)
-    ends = problem.seq_k + -problem.seq % _ROWS - np.arange(sampled) * count // sampled * span
+    last = problem.seq_k + -problem.seq % span - overhang(problem.seq, problem.seq_k, span, _ROWS, keys)
+    ends = last - np.arange(sampled) * count // sampled * span
     origins = np.maximum(ends - span - left, 0)
     steps = np.maximum(np.ceil((np.minimum(ends + right, problem.seq_k) - origins) / keys), 1)
     clear = (np.minimum(ends - span + right, problem.seq_k) - origins) // keys - (origins > 0) * math.ceil(span / keys)

@@ -7,23 +7,23 @@ import cutlass
 from cutlass import Int32, Uint32, cute
 
 from fmhatune_kernels.device.channel import bounded_wait
+from fmhatune_kernels.device.vectors import VECTOR, copy_vector
 
-_LANES, _VECTOR = 32, 8  # the elements of a 16-byte store
+_LANES = 32
 
 
 def _store_zeros(matrix: cute.Tensor, vector: Int32) -> None:
-    vectors = cute.size(matrix, mode=[1]) // _VECTOR
+    vectors = cute.size(matrix, mode=[1]) // VECTOR
     row, column = Int32(Uint32(vector) // vectors), Int32(Uint32(vector) % vectors)
-    zeros = cute.make_rmem_tensor(_VECTOR, matrix.element_type)
+    zeros = cute.make_rmem_tensor(VECTOR, matrix.element_type)
     zeros.fill(0)
-    atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), matrix.element_type, num_bits_per_copy=128)
-    cute.copy(atom, zeros, cute.local_tile(matrix[row, None], (_VECTOR,), (column,)))
+    copy_vector(zeros, cute.local_tile(matrix[row, None], (VECTOR,), (column,)))
 
 
 @cute.jit
 def _zero_from(matrix: cute.Tensor, row: Int32) -> None:
-    first = row * (cute.size(matrix, mode=[1]) // _VECTOR) + cute.arch.lane_idx()
-    for vector in cutlass.range(first, cute.size(matrix) // _VECTOR, _LANES, unroll=1):
+    first = row * (cute.size(matrix, mode=[1]) // VECTOR) + cute.arch.lane_idx()
+    for vector in cutlass.range(first, cute.size(matrix) // VECTOR, _LANES, unroll=1):
         _store_zeros(matrix, vector)
 
 

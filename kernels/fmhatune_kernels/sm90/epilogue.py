@@ -6,9 +6,8 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from fmhatune_kernels.device.sequences import Tile
+from fmhatune_kernels.device.vectors import VECTOR, copy_vector
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows, lane_in_row, rounded, row_of
-
-_VECTOR = 8  # the elements of a 16-byte store
 
 
 @cute.jit
@@ -38,15 +37,14 @@ def _gather_vectors(row: cute.Tensor) -> cute.Tensor:
 
 
 def _store_vector(values: cute.Tensor, row: cute.Pointer, index: int) -> None:
-    column = cute.assume((LANES_PER_ROW * index + lane_in_row()) * _VECTOR, divby=_VECTOR)
-    atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), values.element_type, num_bits_per_copy=128)
-    cute.copy(atom, cute.local_tile(values, (_VECTOR,), (index,)), cute.make_tensor(row + column, _VECTOR))
+    column = cute.assume((LANES_PER_ROW * index + lane_in_row()) * VECTOR, divby=VECTOR)
+    copy_vector(cute.local_tile(values, (VECTOR,), (index,)), cute.make_tensor(row + column, VECTOR))
 
 
 @cute.jit
 def store_output(output: cute.Tensor, at: Tile, end: Int32, fragment: cute.Tensor) -> None:
     rows = by_rows(rounded(fragment, output.element_type))
-    whole, lanes_left = divmod(output.shape[3] // _VECTOR, LANES_PER_ROW)
+    whole, lanes_left = divmod(output.shape[3] // VECTOR, LANES_PER_ROW)
     for index in cutlass.range_constexpr(cute.size(rows, mode=[0])):
         values = _gather_vectors(rows[index, None])
         row = at.row + row_of(index)

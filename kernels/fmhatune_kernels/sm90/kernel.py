@@ -8,13 +8,14 @@ from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device import scheduler
 from fmhatune_kernels.device.mask import lengths_of
+from fmhatune_kernels.device.overhang import overhang
 from fmhatune_kernels.device.scaling import scaling_of
 from fmhatune_kernels.device.sequences import tma_view
 from fmhatune_kernels.device.signature import Given, entry_point
 from fmhatune_kernels.sm90.consumer import consume
 from fmhatune_kernels.sm90.plan import Plan
 from fmhatune_kernels.sm90.producer import serve_consumer, stream_keys_and_values
-from fmhatune_kernels.sm90.storage import Arguments, Block, Mapped, overhang, scheduler_of, tile_layout
+from fmhatune_kernels.sm90.storage import Arguments, Block, Mapped, scheduler_of, tile_layout
 
 _WARPS = 4  # in a warpgroup
 
@@ -92,7 +93,7 @@ def generate(plan: Plan) -> Any:
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,
             lengths=lengths,
-            overhang=overhang(plan, lengths.queries.rows, extent),
+            overhang=overhang(lengths.queries.rows, lengths.keys.rows, plan.span, plan.rows, plan.config.tile_n),
             extent=extent,
         )
         attention(arguments).launch(

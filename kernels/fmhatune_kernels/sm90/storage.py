@@ -51,11 +51,6 @@ def scheduler_of(plan: Plan, arguments: Arguments) -> Scheduler:
     )
 
 
-def overhang(plan: Plan, seq: Int32, extent: Extent) -> Int32:
-    """The rows by which causal tiles start early, so that the one with idle warpgroups is the first and shortest."""
-    return (extent.tiles_per_head * plan.span - seq) // plan.rows * plan.rows
-
-
 @dataclass(frozen=True)
 class Block:
     """What all the warp roles of a thread block share."""
