@@ -73,6 +73,21 @@ def test_square_tiles_cover_a_ragged_sequence_wherever_they_start(compiler, seq,
     assert (verdict.status, verdict.detail) == ("ok", None)
 
 
+@pytest.mark.parametrize(("hd", "tile_m", "tile_n"), [(128, 128, 128), (64, 256, 48)])
+def test_weights_worked_out_early_pass_the_gate_and_keep_a_nan_to_its_row(compiler, hd, tile_m, tile_n):
+    variant = default("sm90", hd)
+    config = {**variant.config, "tile_m": tile_m, "tile_n": tile_n, "kv_stages": 2, "thread_layout": "2wg_pingpong"}
+    assert FAMILY.plan(variant.spec, config).weighs_early
+    folder = compiler.fetch(Variant("sm90", variant.spec, config)).folder
+    verdict = check(folder, variant.spec)
+    assert (verdict.status, verdict.detail) == ("ok", None)
+    attend = attention_by(lambda _: EmulatedKernel(folder))
+    q, k, v = torch.randn(3, 1, 400, 1, hd, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected, _ = attend(q, k, v)
+    q[0, 5], expected[0, 5] = torch.nan, torch.nan
+    torch.testing.assert_close(attend(q, k, v)[0], expected, atol=4e-3, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("hd", [8, 48, 88])
 def test_a_row_stored_from_registers_may_end_at_any_lane(compiler, hd):
     variant = default("sm90", hd, causal=True)

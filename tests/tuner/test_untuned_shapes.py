@@ -65,6 +65,12 @@ def test_a_config_that_wins_only_between_the_tuned_shapes_is_exported():
     assert sorted(cover(tuned, [{"a": 1.1, "b": 1.0}])) == ["a", "b"]
 
 
+def test_a_spare_place_goes_to_a_small_forecast_gain_but_not_to_a_small_measured_one():
+    first, close = {"a": 1.0, "b": 1.03}, {"a": 1.006, "b": 1.0}
+    assert cover([first, close]) == ["a"]
+    assert cover([first], [close]) == ["a", "b"]
+
+
 def test_the_all_rounder_gives_way_when_the_specialists_need_every_place():
     shapes = [{**dict.fromkeys("abcd", 1.2), own: 1.0, "all": 1.05} for own in "abcd"]
     assert sorted(cover(shapes)) == list("abcd")
@@ -75,7 +81,7 @@ def test_the_loads_add_up_to_the_problem(seed):
     chance = random.Random(seed)
     tiles, heads, per_sm = chance.randint(1, 200), chance.randint(1, 70), chance.randint(1, 2)
     problem = Problem.of(64, 128 * tiles, batch=1, heads=heads, causal=True)
-    steps, _, count = loads(problem, 128, 64, chance.choice([3, 66, 132]), per_sm, True).sum(axis=(0, 1))
+    steps, _, count, _ = loads(problem, 128, 64, chance.choice([3, 66, 132]), per_sm, True).sum(axis=(0, 1))
     assert count == pytest.approx(heads * tiles)
     assert steps == pytest.approx(heads * tiles * (tiles + 1), rel=0.01)  # A long run of lone tiles is averaged.
 
@@ -94,6 +100,14 @@ def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
         first, second = loads(llama(seq), 64, 64, 132, kernel.blocks_per_sm, True)[..., 0].max(axis=1)
         uneven, even = (seconds(llama(seq), kernel, k=Constants(favour=favour)) for favour in (1.1, 1))
         assert (first > second, uneven < even) == (first_has_more, first_has_more)
+
+
+def test_a_short_last_tile_favours_tma_only_where_it_is_a_blocks_only_tile():
+    small = {**SQUARE, "tile_m": 64, "tile_n": 64, "thread_layout": "1wg"}
+    kernels = [FAMILY.anatomy(FAMILY.plan(LLAMA.spec, {**small, "o_path": path})) for path in ("smem", "rmem")]
+    ratio = {seq: seconds(llama(seq), kernels[0]) / seconds(llama(seq), kernels[1]) for seq in (520, 576, 1992, 2048)}
+    assert ratio[520] < 0.97 * ratio[576]
+    assert ratio[1992] == pytest.approx(ratio[2048], rel=0.002)
 
 
 def test_every_block_is_dealt_a_tile_and_no_pair_is_split():

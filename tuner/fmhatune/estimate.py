@@ -33,6 +33,7 @@ class Constants(NamedTuple):
     store_bytes: float = 19.6  # that threads write to device memory in a clock
     latency: float = 1100.0  # of a block of keys, which the steps that it is asked for ahead must cover
     favour: float = 1.4  # how much faster a persistent block runs than the one that came to its SM after it
+    skipped_row: float = 20.0  # what TMA saves on a row of O that lies past the sequence's end
 
 
 def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
@@ -71,6 +72,8 @@ def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constant
     per_tile = (k.tile if kernel.persistent else k.block) + kernel.stored_bytes / k.store_bytes
     clocks = dealt[..., 2].max(axis=0) * per_tile + k.block * kernel.persistent
     clocks += _all_steps(kernel, dealt[..., 0] + k.edge * dealt[..., 1], spill_bytes, k)
+    if not kernel.stored_bytes:  # Nothing hides the store of a block's only tile.
+        clocks -= (dealt[..., 3] * (dealt[..., 2] == 1)).max(axis=0) * k.skipped_row
     memory = problem.tensor_bytes / kernel.chip.dram_bytes_per_second
     return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
 

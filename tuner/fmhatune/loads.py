@@ -11,7 +11,8 @@ from fmhatune_kernels.device.overhang import overhang
 from fmhatune_kernels.device.pairing import cached_kv_heads, paired_heads
 from fmhatune_kernels.problem import Problem
 
-# The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, and tiles.
+# The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, tiles, and
+# their rows that lie past the sequence's end.
 Loads = NDArray[np.float64]
 
 _ROWS = 64  # of a warpgroup's product
@@ -22,13 +23,14 @@ _MOST_ROUNDS = 32  # With more, the blocks' loads are as good as equal.
 def _tiles(problem: Problem, span: int, keys: int, count: int) -> Loads:
     """Those of one head, from its last to its first."""
     (left, right), sampled = problem.reach, min(count, _MOST_SAMPLED)
-    last = problem.seq_k + -problem.seq % span - overhang(problem.seq, problem.seq_k, span, _ROWS, keys)
-    ends = last - np.arange(sampled) * count // sampled * span
+    past = -problem.seq % span - overhang(problem.seq, problem.seq_k, span, _ROWS, keys)
+    ends = problem.seq_k + past - np.arange(sampled) * count // sampled * span
     origins = np.maximum(ends - span - left, 0)
     steps = np.maximum(np.ceil((np.minimum(ends + right, problem.seq_k) - origins) / keys), 1)
     clear = (np.minimum(ends - span + right, problem.seq_k) - origins) // keys - (origins > 0) * math.ceil(span / keys)
     packing = problem.flops / replace(problem, varlen=False).flops if problem.varlen else 1
-    return np.array([packing * steps, np.clip(steps - clear, 1, steps), np.ones(sampled)]).T
+    edges = np.clip(steps - clear, 1, steps)
+    return np.array([packing * steps, edges, np.ones(sampled), np.maximum(ends - problem.seq_k, 0)]).T
 
 
 @lru_cache(maxsize=1024)
@@ -43,7 +45,7 @@ def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_leng
     cached_heads = cached_kv_heads(problem.seq_k, problem.hd) * group
     paired, mean = paired_heads(heads, count, blocks, group, cached_heads), tiles.mean(axis=0)
     pairs = paired * count // 2
-    items, each = heads * count - pairs, np.zeros((per_sm * sms, 3))
+    items, each = heads * count - pairs, np.zeros((per_sm * sms, 4))
     if by_length and problem.causal and items - pairs < _MOST_ROUNDS * blocks:
         each[:blocks] = pairs // blocks * 2 * mean
         for round_ in range(pairs // blocks, math.ceil(items / blocks)):
@@ -54,4 +56,4 @@ def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_leng
     else:
         longest = tiles[tiles[:, 0].argmax()]
         each[:blocks] = longest + np.outer((heads * count - 1 - np.arange(blocks)) // blocks, mean)
-    return each.reshape(per_sm, sms, 3)
+    return each.reshape(per_sm, sms, 4)

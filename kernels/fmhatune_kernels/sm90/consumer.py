@@ -15,6 +15,7 @@ from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.device.softmax import Softmax, overflowed, scale_rows
 from fmhatune_kernels.sm90 import epilogue, fragments
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows
+from fmhatune_kernels.sm90.ordering import compute_now
 from fmhatune_kernels.sm90.plan import WARPGROUP
 from fmhatune_kernels.sm90.storage import Block
 
@@ -187,6 +188,19 @@ def _make_room(c: Consumer, step: Int32) -> None:
         c.await_output(step - 1)
 
 
+def _weigh(c: Consumer, step: Int32, scores: cute.Tensor, weights: cute.Tensor) -> list[Float32]:
+    """Returns each row's sum, once P may be overwritten."""
+    if not c.plan.weighs_early:
+        _make_room(c, step)
+        return c.softmax.weigh(scores, weights)
+    half = (c.softmax.rows, cute.size(scores, mode=[1]) // 2)
+    early = c.softmax.weigh(*(cute.local_tile(each, half, (0, 0)) for each in (scores, weights)))
+    compute_now(sum(early[1:], early[0]))
+    _make_room(c, step)
+    late = c.softmax.weigh(*(cute.local_tile(each, half, (0, 1)) for each in (scores, weights)))
+    return [one + other for one, other in zip(early, late, strict=True)]
+
+
 def _speculate(c: Consumer, step: Int32) -> None:
     """A softmax with no maximum, which is a quarter of its instructions.
 
@@ -194,8 +208,7 @@ def _speculate(c: Consumer, step: Int32) -> None:
     they cannot all underflow. S is kept, and a warp whose weights come out too large takes the step again.
     """
     scores, weights = by_rows(c.s), cute.make_rmem_tensor_like(c.s)
-    _make_room(c, step)
-    sums = c.softmax.weigh(scores, by_rows(weights))
+    sums = _weigh(c, step, scores, by_rows(weights))
     fragments.narrow(weights, c.p)
 
     def take_again() -> None:

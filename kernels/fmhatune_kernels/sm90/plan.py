@@ -146,6 +146,15 @@ class Plan:
         q = hd // 4 if config.q_path == "rmem" else 0
         return self.rows // MMA_ROWS * (hd // 2 + config.tile_n // 2 + p + q) + WORKING_REGISTERS
 
+    @property
+    def weighs_early(self) -> bool:
+        """Whether a speculative step works out half its weights before the last P is free, in registers of their own.
+
+        One warpgroup was slower for it, and three no faster.
+        """
+        extra = self.rows // MMA_ROWS * self.config.tile_n // 4
+        return self.config.overlap and self.warpgroups == 2 and self.needed_registers + extra <= self.consumer_registers
+
     def turn_barrier(self, warpgroup: Any) -> Any:
         """The named barrier at which a consumer waits for its turn. Barrier 0 is the whole block's."""
         return 1 + warpgroup

@@ -13,6 +13,7 @@ from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
+_WORTH_A_PLACE = 0.002  # A forecast errs by about 1%, so even a small gain in one may hide a larger.
 _STEPS, _MOST_UNTUNED, _MOST_FORECAST = 11, 100, 100
 _HOPELESS = 1.15  # A config that is so far behind on every tuned shape is not forecast.
 
@@ -68,18 +69,19 @@ def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str
     """
     keys, chosen = sorted({key for shape in shapes for key in shape}), list[int]()
     table = np.array([[shape.get(key, math.inf) for shape in (*shapes, *others)] for key in keys], float)
+    enough = 1 + np.array([GOOD_ENOUGH] * len(shapes) + [_WORTH_A_PLACE] * len(others))
 
-    def partner(rest: list[int], among: Sequence[int] = range(len(keys))) -> tuple[int, int, float]:
+    def partner(rest: list[int], among: Sequence[int] = range(len(keys))) -> tuple[int, int, bool]:
         """It leaves the fewest `shapes` with no config tried, then the least worst regret, then the least total."""
         least = np.minimum(table[among], table[rest].min(axis=0, initial=math.inf))
         known, uncovered = np.where(least < math.inf, least, 0), np.isinf(least[:, : len(shapes)]).sum(axis=1)
         best = int(np.lexsort((known.sum(axis=1), known.max(axis=1), uncovered))[0])
-        return among[best], uncovered[best], known[best].max()
+        return among[best], uncovered[best], bool((known[best] <= enough).all())
 
     while True:
-        added, uncovered, worst = partner(chosen)
+        added, uncovered, served = partner(chosen)
         chosen.append(added)
-        if not uncovered and worst <= 1 + GOOD_ENOUGH:
+        if not uncovered and served:
             return [keys[index] for index in chosen]
         if not uncovered and len(chosen) >= MOST_CONFIGS:
             for place in [*range(len(chosen))] * 2:

@@ -1,0 +1,20 @@
+"""A hold on the order that ptxas gives to instructions."""
+
+from cutlass import Float32
+from cutlass._mlir.dialects import llvm
+
+# Within a basic block ptxas moves a wait upwards, and across a branch it moves arithmetic downwards, unless the branch
+# needs its result. It would turn a branch round one instruction into a predicate, so this goes round two.
+_BRANCH_ON = """{
+.reg .pred number;
+setp.num.f32 number, $0, $0;
+@number bra OVER;
+nanosleep.u32 1;
+nanosleep.u32 2;
+OVER:
+}"""
+
+
+def compute_now(value: Float32) -> None:
+    """Keeps the arithmetic that leads to `value` ahead of any wait that follows. A NaN costs a short sleep."""
+    llvm.inline_asm(None, [value.ir_value()], _BRANCH_ON, "f,~{memory}", has_side_effects=True)
