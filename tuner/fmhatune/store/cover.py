@@ -1,7 +1,7 @@
 """The few configs that serve many tuned shapes, and those between them, nearly as well as each one's own best."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from fmhatune_kernels.problem import Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
 _WORTH_A_PLACE = 0.002  # A forecast errs by about 1%, so even a small gain in one may hide a larger.
-_STEPS, _MOST_UNTUNED, _MOST_FORECAST = 11, 100, 100
+_MOST_UNTUNED, _MOST_FORECAST = 100, 100
 _HOPELESS = 1.15  # A config that is so far behind on every tuned shape is not forecast.
 
 # For one shape: each config that passed there, by key, with its time over the best's.
@@ -40,13 +40,19 @@ def regrets(best: Result, trials: Sequence[Result]) -> Regrets:
     return {config_key(trial.config): max(regret(trial), 1 + 1e-6) for trial in passed} | {config_key(best.config): 1}
 
 
-def _between(one: Problem, other: Problem) -> Iterator[Problem]:
-    """If they differ only in their lengths and batches, shapes at even steps of the way."""
-    ends = [(one.seq, other.seq), (one.seq_k, other.seq_k), (one.batch, other.batch)]
-    if replace(one, seq=other.seq, seq_k=other.seq_k, batch=other.batch) == other:
-        for step in range(1, _STEPS):
-            seq, seq_k, batch = (int(a * (b / a) ** (step / _STEPS)) for a, b in ends)
-            yield replace(one, seq=seq, seq_k=seq_k, batch=batch)
+def _between(shapes: Iterable[Problem]) -> Iterator[Problem]:
+    """Shapes at even steps of the way between neighbours that differ only in their lengths and batches.
+
+    A config may win in a narrow band of lengths alone, so the fewer the neighbours, the finer the steps.
+    """
+    in_line = sorted(shapes, key=lambda problem: (problem.heads, problem.kv_heads, problem.seq_k, problem.seq))
+    gaps = [(a, b) for a, b in pairwise(in_line) if replace(a, seq=b.seq, seq_k=b.seq_k, batch=b.batch) == b]
+    for step in range(_MOST_UNTUNED if gaps else 0):
+        gap, part = divmod((step + 0.5) * len(gaps) / _MOST_UNTUNED, 1)
+        one, other = gaps[int(gap)]
+        ends = [(one.seq, other.seq), (one.seq_k, other.seq_k), (one.batch, other.batch)]
+        seq, seq_k, batch = (int(a * (b / a) ** part) for a, b in ends)
+        yield replace(one, seq=seq, seq_k=seq_k, batch=batch)
 
 
 def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[str, Config]) -> list[Regrets]:
@@ -56,9 +62,7 @@ def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[st
     if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, [configs[key] for key in keys])):
         return []
     tuned = [Tuned(problem, [1 / shape.get(key, math.inf) for key in keys]) for problem, shape in shapes.items()]
-    in_line = sorted(shapes, key=lambda problem: (problem.heads, problem.kv_heads, problem.seq_k, problem.seq))
-    problems = [problem for ends in pairwise(in_line) for problem in _between(*ends)]
-    forecasts = (forecast(problem, tuned, kernels) for problem in problems[:: len(problems) // _MOST_UNTUNED + 1])
+    forecasts = (forecast(problem, tuned, kernels) for problem in _between(shapes))
     return [dict(zip(keys, times, strict=True)) for times in forecasts if min(times) < math.inf]
 
 
