@@ -3,6 +3,7 @@
 python benchmarks/table_lengths.py TABLE.json kernels.bundle [LENGTH ...]     both for the Llama-like prefill
 """
 
+import random
 import sys
 import tempfile
 from dataclasses import replace
@@ -17,7 +18,8 @@ from fmhatune.suites import SUITES
 from fmhatune.table import Table, read_table
 from fmhatune_kernels.problem import Problem
 
-LENGTHS = tuple(round(512 * 2 ** ((step + 0.5) / 4)) for step in range(24))  # four to a doubling, up to 32k
+# Eight to a doubling, up to 32k. Each falls at random in its band, since speed depends on the remainder by a tile.
+LENGTHS = tuple(round(512 * 2 ** ((band + random.Random(band).random()) / 8)) for band in range(48))
 TRIALS, RIVALS, TARGET = 48, 3, 0.03
 
 

@@ -45,3 +45,4 @@ class Anatomy(NamedTuple):
     balanced: bool  # whether causal tiles are dealt out by length
     stored_bytes: int = 0  # of a tile's O that the threads write themselves, and not by TMA
     likely_spill_bytes: int = 0  # a guess, for as long as it has not been compiled
+    q_waits_for_o: bool = False  # whether the next tile's Q comes into the slot that the last tile's O leaves by

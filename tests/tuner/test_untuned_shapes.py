@@ -8,6 +8,7 @@ import pytest
 
 from fmhatune.estimate import Constants, estimated_tflops, seconds
 from fmhatune.families import family_of
+from fmhatune.forecast import Tuned, forecast
 from fmhatune.loads import loads
 from fmhatune.records import Standing
 from fmhatune.store.cover import cover, regrets
@@ -108,6 +109,19 @@ def test_a_short_last_tile_favours_tma_only_where_it_is_a_blocks_only_tile():
     ratio = {seq: seconds(llama(seq), kernels[0]) / seconds(llama(seq), kernels[1]) for seq in (520, 576, 1992, 2048)}
     assert ratio[520] < 0.97 * ratio[576]
     assert ratio[1992] == pytest.approx(ratio[2048], rel=0.002)
+
+
+def test_a_brief_tile_waits_for_the_next_q_unless_it_is_a_blocks_last():
+    problem = Problem.of(128, 512, batch=1, heads=1, causal=True)  # tiles of 4, 3, 2 and 1 steps
+    assert loads(problem, 128, 128, 1, 1, True)[0, 0, 0] == 4 + 3 + 2 + 1
+    assert loads(problem, 128, 128, 1, 1, True, least=3)[0, 0, 0] == 4 + 3 + 3 + 1
+
+
+def test_a_shape_with_many_more_heads_says_less_than_one_of_another_length():
+    kernels = tuple(FAMILY.anatomy(FAMILY.plan(LLAMA.spec, TALL)) for _ in range(2))
+    tuned = [Tuned(replace(llama(1024), batch=8), [1, 0.9]), Tuned(llama(2048), [0.9, 1])]
+    first, second = forecast(llama(1024), tuned, kernels)
+    assert second < first
 
 
 def test_every_block_is_dealt_a_tile_and_no_pair_is_split():

@@ -34,6 +34,7 @@ class Constants(NamedTuple):
     latency: float = 1100.0  # of a block of keys, which the steps that it is asked for ahead must cover
     favour: float = 1.4  # how much faster a persistent block runs than the one that came to its SM after it
     skipped_row: float = 20.0  # what TMA saves on a row of O that lies past the sequence's end
+    turnaround: float = 5800.0  # of a slot, from a tile's O leaving it to another's Q arriving
 
 
 def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
@@ -68,7 +69,8 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
 
 def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
     span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
-    dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced)
+    least = round(k.turnaround / _step(kernel, kernel.blocks_per_sm, 0, k)) * kernel.q_waits_for_o
+    dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least)
     per_tile = (k.tile if kernel.persistent else k.block) + kernel.stored_bytes / k.store_bytes
     clocks = dealt[..., 2].max(axis=0) * per_tile + k.block * kernel.persistent
     clocks += _all_steps(kernel, dealt[..., 0] + k.edge * dealt[..., 1], spill_bytes, k)

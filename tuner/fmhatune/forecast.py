@@ -37,6 +37,12 @@ def distance(one: Problem, other: Problem) -> float:
     return sum(abs(a - b) for a, b in zip(_measures(one), _measures(other), strict=True))
 
 
+def _weight(problem: Problem, other: Problem) -> float:
+    """The estimate's errors change with the number of heads in a batch more than `distance` allows for."""
+    heads_apart = math.log2(problem.batch * problem.heads / (other.batch * other.heads)) / 2
+    return 1 / (distance(problem, other) ** 2 + heads_apart**2 + _OWN_ERROR)
+
+
 def anatomies(arch: str, source_hash: str, spec: Spec, configs: Sequence[Config]) -> tuple[Anatomy, ...] | None:
     """None for kernels of another source than this package's, of which the estimate knows nothing."""
     if arch not in ARCHS or (family := family_of(arch)).source_hash != source_hash or not family.anatomy:
@@ -64,7 +70,7 @@ def forecast(
 ) -> list[float]:
     """Each config's time over the best's. It is infinite for one that was tried on no shape nearby."""
     nearest = sorted(((distance(problem, shape.problem), shape) for shape in tuned), key=lambda pair: pair[0])
-    near = [(1 / (apart**2 + _OWN_ERROR), shape) for apart, shape in nearest[:_MOST_NEAR] if apart <= FAR]
+    near = [(_weight(problem, shape.problem), shape) for apart, shape in nearest[:_MOST_NEAR] if apart <= FAR]
     rows = [(weight, _errors(shape, _estimates(shape.problem, kernels, sms))) for weight, shape in near]
     everywhere, times = sum(weight for weight, _ in near), []
     for index, estimate in enumerate(_estimates(problem, kernels, sms)):

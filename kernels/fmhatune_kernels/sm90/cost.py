@@ -41,4 +41,5 @@ def anatomy(plan: Plan) -> Anatomy:
         balanced=True,
         stored_bytes=plan.warpgroups * plan.q_bytes * (config.o_path == "rmem"),
         likely_spill_bytes=_FULL_SPILL * (plan.needed_registers == plan.consumer_registers),
+        q_waits_for_o=plan.q_stages > 1,
     )
