@@ -19,6 +19,11 @@ pytestmark = pytest.mark.dsl
 SPECS = [Spec(64, "fp16", True), Spec(128, "bf16", False), Spec(256, "bf16", True), Spec(64, "bf16", False)]
 
 
+def judged(artifact, case):
+    verdict = Gate([case], torch.device("cpu")).judge(EmulatedKernel(artifact.folder))
+    return verdict.status, verdict.detail
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("hd", HEAD_SIZES)
 def test_default_configs_pass_the_gate_and_spill_nothing(compiler, hd, causal):
@@ -59,18 +64,16 @@ def test_each_knob_changes_the_code(compiler, knob):
 def test_persistent_blocks_leave_out_no_causal_tile(compiler, tiles, heads, blocks):
     variant = default("sm90", 64, causal=True)
     seq = tiles * variant.config["tile_m"] - 70
-    gate = Gate([Case("dealt", Problem.of(64, seq, batch=1, heads=heads, causal=True), blocks)], torch.device("cpu"))
-    verdict = gate.judge(EmulatedKernel(compiler.fetch(variant).folder))
-    assert (verdict.status, verdict.detail) == ("ok", None)
+    case = Case("dealt", Problem.of(64, seq, batch=1, heads=heads, causal=True), blocks)
+    assert judged(compiler.fetch(variant), case) == ("ok", None)
 
 
 @pytest.mark.parametrize(("seq", "seq_k"), [(150, 150), (150, 214), (280, 100), (20, 256), (200, 200)])
 def test_square_tiles_cover_a_ragged_sequence_wherever_they_start(compiler, seq, seq_k):
     variant = default("sm90", 64, causal=True)
     square = {**variant.config, "tile_m": 128, "tile_n": 128, "thread_layout": "2wg_pingpong"}
-    gate = Gate([Case("ragged", Problem.of(64, seq, seq_k, batch=1, heads=2, causal=True))], torch.device("cpu"))
-    verdict = gate.judge(EmulatedKernel(compiler.fetch(Variant("sm90", variant.spec, square)).folder))
-    assert (verdict.status, verdict.detail) == ("ok", None)
+    case = Case("ragged", Problem.of(64, seq, seq_k, batch=1, heads=2, causal=True))
+    assert judged(compiler.fetch(Variant("sm90", variant.spec, square)), case) == ("ok", None)
 
 
 @pytest.mark.parametrize(("hd", "tile_m", "tile_n"), [(128, 128, 128), (64, 256, 48)])
@@ -92,6 +95,4 @@ def test_weights_worked_out_early_pass_the_gate_and_keep_a_nan_to_its_row(compil
 def test_a_row_stored_from_registers_may_end_at_any_lane(compiler, hd):
     variant = default("sm90", hd, causal=True)
     artifact = compiler.fetch(Variant("sm90", variant.spec, {**variant.config, "o_path": "rmem"}))
-    gate = Gate([Case("ragged", Problem.of(hd, 203, batch=2, heads=3, causal=True))], torch.device("cpu"))
-    verdict = gate.judge(EmulatedKernel(artifact.folder))
-    assert (verdict.status, verdict.detail) == ("ok", None)
+    assert judged(artifact, Case("ragged", Problem.of(hd, 203, batch=2, heads=3, causal=True))) == ("ok", None)

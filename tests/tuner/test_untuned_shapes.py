@@ -22,6 +22,7 @@ from support.stored import STUDY, add
 FAMILY, LLAMA = family_of("sm90"), SUITES["llama"][0]
 TALL = dict(FAMILY.default(LLAMA.spec))
 SQUARE = {**TALL, "tile_m": 128, "tile_n": 128, "kv_stages": 2, "thread_layout": "2wg_pingpong"}
+SMALL = {**SQUARE, "tile_m": 64, "tile_n": 64, "thread_layout": "1wg", "o_path": "rmem"}
 TUNED, UNTUNED = (768, 2048, 8192), range(1100, 9000, 173)
 
 
@@ -84,7 +85,7 @@ def test_the_loads_add_up_to_the_problem(seed):
     problem = Problem.of(64, 128 * tiles, batch=1, heads=heads, causal=True)
     steps, _, count, _ = loads(problem, 128, 64, chance.choice([3, 66, 132]), per_sm, True).sum(axis=(0, 1))
     assert count == pytest.approx(heads * tiles)
-    assert steps == pytest.approx(heads * tiles * (tiles + 1), rel=0.01)  # A long run of lone tiles is averaged.
+    assert steps == pytest.approx(heads * tiles * (tiles + 1), rel=0.01)  # A very long run of tiles is averaged.
 
 
 @pytest.mark.parametrize("span", [128, 192])
@@ -95,8 +96,7 @@ def test_no_length_leaves_many_sms_idle(span):
 
 
 def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
-    small = {**SQUARE, "tile_m": 64, "tile_n": 64, "thread_layout": "1wg", "o_path": "rmem"}
-    kernel = FAMILY.anatomy(FAMILY.plan(LLAMA.spec, small))
+    kernel = FAMILY.anatomy(FAMILY.plan(LLAMA.spec, SMALL))
     for seq, first_has_more in ((704, True), (1024, False)):
         first, second = loads(llama(seq), 64, 64, 132, kernel.blocks_per_sm, True)[..., 0].max(axis=1)
         uneven, even = (seconds(llama(seq), kernel, k=Constants(favour=favour)) for favour in (1.1, 1))
@@ -104,8 +104,7 @@ def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
 
 
 def test_a_short_last_tile_favours_tma_only_where_it_is_a_blocks_only_tile():
-    small = {**SQUARE, "tile_m": 64, "tile_n": 64, "thread_layout": "1wg"}
-    kernels = [FAMILY.anatomy(FAMILY.plan(LLAMA.spec, {**small, "o_path": path})) for path in ("smem", "rmem")]
+    kernels = [FAMILY.anatomy(FAMILY.plan(LLAMA.spec, {**SMALL, "o_path": path})) for path in ("smem", "rmem")]
     ratio = {seq: seconds(llama(seq), kernels[0]) / seconds(llama(seq), kernels[1]) for seq in (520, 576, 1992, 2048)}
     assert ratio[520] < 0.97 * ratio[576]
     assert ratio[1992] == pytest.approx(ratio[2048], rel=0.002)
