@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,27 +15,34 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fmhatune
 
-CALLS, ROUNDS = 200, 50  # Few enough calls that the launch queue never fills.
+CALLS = 200  # Few enough that the launch queue never fills.
+ROUNDS = 500  # A shared host has slow spells, so the contenders take turns for several seconds.
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        times.append((time.perf_counter() - start) / CALLS * 1e6)
-    return statistics.median(times)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS * 1e6
 
 
 if __name__ == "__main__":
     attend = fmhatune.load(sys.argv[1]) if sys.argv[1:] else fmhatune.attention
     q, k, v = torch.randn(3, 1, 128, 8, 128, device="cuda", dtype=torch.bfloat16)
     by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]
-    print(f"on the host of an {torch.cuda.get_device_name()}")
-    print(f"fmhatune: {microseconds(lambda: attend(q, k, v, causal=True)):.1f} us (target: 20)")
-    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
+
+    def sdpa(backend: SDPBackend) -> float:
         with sdpa_kernel(backend):
-            cost = microseconds(lambda: scaled_dot_product_attention(*by_head, is_causal=True))
-        print(f"SDPA, {backend.name.lower()}: {cost:.1f} us")
+            return microseconds(lambda: scaled_dot_product_attention(*by_head, is_causal=True))
+
+    contenders: dict[str, Callable[[], float]] = {
+        "fmhatune (target: 20)": partial(microseconds, lambda: attend(q, k, v, causal=True)),
+        "SDPA, cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
+        "SDPA, flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
+    }
+    rounds = [{name: turn() for name, turn in contenders.items()} for _ in range(ROUNDS)]
+    print(f"on the host of an {torch.cuda.get_device_name()}: the median round, and the 10th to 90th percentile")
+    for name in contenders:
+        deciles = statistics.quantiles((each[name] for each in rounds), n=10)
+        print(f"{name}: {deciles[4]:.1f} us ({deciles[0]:.1f} to {deciles[-1]:.1f})")
