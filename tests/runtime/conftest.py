@@ -23,6 +23,7 @@ def emulated_card(monkeypatch):
     monkeypatch.setattr(launch, "card", lambda device: ("sm90", "NVIDIA Emulated", 3))
     monkeypatch.setattr(launch, "load_function", _emulated)
     monkeypatch.setattr(launch, "_RECIPES", {})
+    monkeypatch.setattr(launch, "_LATEST", {})
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import torch
 
 import fmhatune
 from fmhatune.check.reference import reference
+from fmhatune.runtime import launch
 
 
 @pytest.fixture
@@ -44,6 +45,32 @@ def test_a_repeated_shape_takes_new_data_scales_and_addresses(place, attend):
         assert torch.equal(attend(q, k, v, causal=True), first)
         assert torch.equal(attend(misaligned, k, v, causal=True), first)
         assert torch.equal(attend(q, k.expand(-1, -1, 2, -1), v.expand(-1, -1, 2, -1), causal=True), first)
+
+
+@pytest.mark.parametrize("guards", [True, False])
+def test_a_call_is_not_taken_for_the_one_before(place, attend, monkeypatch, guards):
+    monkeypatch.setattr(launch, "_RECIPES", {})
+    monkeypatch.setattr(launch, "_LATEST", {})
+    if not guards:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    q, k, v = inputs(place, 20, 30)
+    spaced = v.repeat_interleave(2, dim=-1)[..., ::2]
+    for tensors in [(q, k, v), (q[:, :9], k, v), (q, k[:, :9], v[:, :9]), (q, k, k), (q, k, spaced)] * 2:
+        assert_right(attend(q, k, v, causal=True), q, k, v)
+        assert_right(attend(*tensors, causal=True), *tensors)
+    elsewhere = [(v.cpu(), "one device")] if v.is_cuda else []
+    for other, cause in [(v.half(), "all bfloat16"), (v[:, :9], "do not agree"), *elsewhere]:
+        with pytest.raises(ValueError, match=cause):
+            attend(q, k, other, causal=True)
+    with pytest.raises(ValueError, match="no backward"):
+        attend(q, k, v.requires_grad_(), causal=True)
+
+
+def test_a_repeat_builds_no_key(place, attend, monkeypatch):
+    q, k, v = inputs(place, 21)
+    attend(q, k, v, causal=True)
+    monkeypatch.setattr(launch, "_key", lambda *_: pytest.fail("torch's guards no longer know a repeat"))
+    assert_right(attend(-q, k, v, causal=True), -q, k, v)
 
 
 def test_packed_batches(place):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,9 +23,12 @@ class _Recipe(NamedTuple):
     lse_shape: torch.Size | None
     unused_lse: Tensor | None
     new_output: Callable[[], Tensor]
+    fits: Callable[[Tensor, Tensor, Tensor], bool]
 
 
 _RECIPES: dict[tuple[Any, ...], _Recipe] = {}
+# By options and source alone. A model's layers repeat one shape, and `fits` is quicker than building a key.
+_LATEST: dict[tuple[Any, ...], _Recipe] = {}
 
 
 def card(device: torch.device) -> tuple[str, str, int]:
@@ -55,6 +58,15 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
     return lambda: quick() if current() == index else plain()
 
 
+def _likeness(q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor, Tensor, Tensor], bool]:
+    """torch.compile's check of all that `_key` reads from tensors. It may say no to like ones, as when k is v."""
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return cast(Callable[..., bool], guards(q, k, v, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+    except (AttributeError, TypeError):
+        return lambda *_: False
+
+
 def _key(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], source: str) -> tuple[Any, ...]:
     return (
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
@@ -66,9 +78,12 @@ def _key(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], source: str)
 def again(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: tuple[Any, ...], source: str) -> Any:
     """What `launch` returns, for a call that is like an earlier one and so needs no checks. For any other, None."""
     try:
-        function, scalars, lse_shape, lse, new_output = _RECIPES[_key(q, k, v, options, source)]
+        recipe = _LATEST[options, source]
+        if not recipe.fits(q, k, v):
+            recipe = _LATEST[options, source] = _RECIPES[_key(q, k, v, options, source)]
     except (KeyError, TypeError, AttributeError):
         return None
+    function, scalars, lse_shape, lse, new_output, _ = recipe
     if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
         return None
     o = new_output()
@@ -90,9 +105,11 @@ def launch(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options:
         if all(map(_as_given, (q, k, v), arguments)):
             if len(_RECIPES) >= _MOST_RECIPES:
                 _RECIPES.clear()
+                _LATEST.clear()
             scalars = tuple(arguments[5 : len(arguments) - len(starts)])
             lse_shape, unused = (call.lse.shape, None) if problem.lse else (None, call.lse)
-            _RECIPES[_key(q, k, v, options, source)] = _Recipe(function, scalars, lse_shape, unused, _allocator(call.o))
+            recipe = _Recipe(function, scalars, lse_shape, unused, _allocator(call.o), _likeness(q, k, v))
+            _LATEST[options, source] = _RECIPES[_key(q, k, v, options, source)] = recipe
     return call.o, call.lse
 
 
