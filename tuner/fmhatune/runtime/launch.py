@@ -1,8 +1,9 @@
 """Launches attention on a GPU. What a call's shapes decide is worked out once, so that a repeat costs microseconds."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from fmhatune_kernels.problem import Problem
 _MOST_RECIPES = 4096
 
 
-class _Recipe(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Recipe:
     function: Callable[..., None]
     scalars: tuple[Any, ...]
     lse_shape: torch.Size | None
@@ -55,7 +57,7 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
     if direct is None or not like.is_cuda:
         return plain
     current, quick = torch._C._cuda_getDevice, partial(direct, *layout, dtype)
-    return lambda: quick() if current() == index else plain()
+    return quick if torch.cuda.device_count() == 1 else lambda: quick() if current() == index else plain()
 
 
 def _likeness(q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor, Tensor, Tensor], bool]:
@@ -83,13 +85,12 @@ def again(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: 
             recipe = _LATEST[options, source] = _RECIPES[_key(q, k, v, options, source)]
     except (KeyError, TypeError, AttributeError):
         return None
-    function, scalars, lse_shape, lse, new_output, _ = recipe
+    # The compiled launcher would refuse a misaligned address too, but its first error takes a second to raise.
     if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
         return None
-    o = new_output()
-    if lse_shape:
-        lse = q.new_empty(lse_shape, dtype=torch.float32)
-    function(q, k, v, o, lse, *scalars, *starts)
+    o = recipe.new_output()
+    lse = q.new_empty(recipe.lse_shape, dtype=torch.float32) if recipe.lse_shape else recipe.unused_lse
+    recipe.function(q, k, v, o, lse, *recipe.scalars, *starts)
     return o, lse
 
 

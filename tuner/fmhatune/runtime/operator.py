@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fmhatune.runtime import sources
 from fmhatune.runtime.arguments import Options, packing_of, refuse, require_tensors
@@ -42,7 +42,7 @@ torch.library.register_fake("fmhatune::attention", _fake, lib=_LIBRARY)
 
 def _unwatched(q: Any) -> bool:
     """The dispatcher would double a call's cost, so it is passed by unless something is tracing."""
-    return not is_compiling() and type(q) is Tensor and not _len_torch_dispatch_stack() and not _is_tracing()
+    return not is_dynamo_compiling() and type(q) is Tensor and not _len_torch_dispatch_stack() and not _is_tracing()
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: Options, source: str) -> Any:
