@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fmhatune.emulator.launch import Buffer, Launch, span
 from fmhatune.emulator.outcome import Counts, Finding, Outcome
@@ -116,6 +117,11 @@ def _warps(launch: Launch) -> tuple[int, int]:
     return blocks, warps
 
 
+def blank_counts(launch: Launch) -> NDArray[np.int64]:
+    """Where the core counts each warp's work: blocks by warps by the fields of `Counts`."""
+    return np.zeros((*_warps(launch), len(fields(Counts))), np.int64)
+
+
 def _watch_signals(raised: list[BaseException]) -> Iterator[bool]:
     """The core resumes this now and then, which lets Python run its signal handlers, and stops if one raises.
 
@@ -131,7 +137,10 @@ def _watch_signals(raised: list[BaseException]) -> Iterator[bool]:
         yield True
 
 
-def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None, strict: bool = False) -> list[Finding]:
+def call_core(
+    entry: str, launch: Launch, *more: object, seed: int = 0, step_limit: int = 0, counts: int = 0, strict: bool = False
+) -> list[Finding]:
+    """Calls a function of native/api.cpp on a launch, with `more` arguments. `counts` is an address."""
     findings: list[Finding] = []
 
     def report(kind: bytes, message: bytes) -> None:
@@ -150,7 +159,7 @@ def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None, str
         *(b"".join(launch.params), sizes, len(sizes), buffers, len(buffers)),
         *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict, _Interrupted(watcher.__next__)),
     )
-    library().emulate(ctypes.byref(request), _Report(report))
+    library()[entry](ctypes.byref(request), _Report(report), *more)
     if raised:
         raise raised[0]
     if findings and findings[0].kind == "malformed":
@@ -161,7 +170,7 @@ def _emulate(launch: Launch, seed: int, step_limit: int, counts: int | None, str
 def validate(launch: Launch) -> None:
     """Raises UsageError if the PTX does not parse, or the launch does not fit it."""
     _warps(launch)
-    _emulate(launch, 0, 0, None)
+    call_core("emulate", launch)
 
 
 def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: bool = False) -> Outcome:
@@ -173,6 +182,6 @@ def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: boo
     """
     if step_limit < 1:
         raise UsageError(f"the step limit must be positive, not {step_limit}")
-    counts = np.zeros((*_warps(launch), len(fields(Counts))), np.int64)
-    findings = _emulate(launch, seed, step_limit, counts.ctypes.data, strict)
+    counts = blank_counts(launch)
+    findings = call_core("emulate", launch, seed=seed, step_limit=step_limit, counts=counts.ctypes.data, strict=strict)
     return Outcome(findings, Counts(*np.moveaxis(counts, 2, 0)))

@@ -1,7 +1,7 @@
 // What Python calls.
 #include <cfenv>
 
-#include "machine.h"
+#include "trace.h"
 
 namespace {
 
@@ -24,15 +24,14 @@ const Program& decoded(string_view text) {
   return *program;
 }
 
-}  // namespace
+using Report = void (*)(const char* kind, const char* message);
 
-// Calls `report` for each finding. The kind "malformed" means that nothing was run.
-extern "C" [[gnu::visibility("default")]] void emulate(const Request* request,
-                                                       void (*report)(const char*, const char*)) {
+// Calls `report` for each finding of `work`. The kind "malformed" means that nothing was run.
+void with_launch(const Request& request, Report report, const std::function<void(Launch&)>& work) {
   DefaultArithmetic arithmetic;
   try {
-    Launch launch(*request, decoded({request->ptx, request->ptx_size}));
-    if (request->counts) launch.run();
+    Launch launch(request, decoded({request.ptx, request.ptx_size}));
+    work(launch);
     for (const Fault& finding : launch.findings) report(finding.kind.c_str(), finding.message.c_str());
   } catch (const Malformed& error) {
     report("malformed", error.message.c_str());
@@ -40,4 +39,20 @@ extern "C" [[gnu::visibility("default")]] void emulate(const Request* request,
   } catch (const std::bad_alloc&) {
     report("malformed", "there is not enough memory to emulate this launch");
   }
+}
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] void emulate(const Request* request, Report report) {
+  with_launch(*request, report, [](Launch& launch) {
+    if (launch.request.counts) launch.run();
+  });
+}
+
+extern "C" [[gnu::visibility("default")]] void list_code(const Request* request, Report report, Deliver deliver) {
+  with_launch(*request, report, [=](Launch& launch) { deliver_listing(launch.program, deliver); });
+}
+
+extern "C" [[gnu::visibility("default")]] void trace(const Request* request, Report report, const TraceOrder* order) {
+  with_launch(*request, report, [=](Launch& launch) { run_traced(launch, *order); });
 }

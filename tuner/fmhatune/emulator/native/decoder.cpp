@@ -372,7 +372,7 @@ Program decode(string_view text) {
   end.yields = true;
   end.opcode = "exit";
   for (Inst& inst : program.code)
-    if (inst.run == run_branch) inst.arg[0] = starts[inst.arg[0]];
+    for (u32& target : inst.targets) target = starts[target];
   return program;
 }
 

@@ -73,7 +73,10 @@ u8* Launch::global(u64 address, u64 size) {
   for (u64 n = 0; n < request.buffer_count; n++) {
     const Buffer& buffer = request.buffers[n];
     if (address < buffer.address) continue;
-    if (buffer.holds(address - buffer.address, size)) return buffer.data + (address - buffer.address);
+    if (buffer.holds(address - buffer.address, size)) {
+      if (observer) observer->touched(buffer);
+      return buffer.data + (address - buffer.address);
+    }
     if (!nearest || buffer.address > nearest->address) nearest = &buffer;
   }
   string place = cat(size, " bytes at global address ", Hex{address});
@@ -81,6 +84,13 @@ u8* Launch::global(u64 address, u64 size) {
   u64 offset = address - nearest->address;
   fault("bounds", place, " are in no buffer: that is byte ", offset, " from the start of ", nearest->name,
         offset + size > nearest->span ? cat(", which ends at ", nearest->span) : ", between its rows");
+}
+
+std::optional<u64> Launch::cancel_cluster() {
+  if (observer) return observer->next_cluster();
+  // A request may fail while clusters remain, as it does when the GPU has more urgent work.
+  if (next_cluster == volume(clusters) || !random.below(8)) return std::nullopt;
+  return next_cluster++;
 }
 
 bool Launch::is_new(const Inst* first, const Inst* second) {

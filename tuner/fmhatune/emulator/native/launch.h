@@ -1,6 +1,8 @@
 // One launch: its shape, its global memory and what has been found so far.
 #pragma once
 
+#include <optional>
+
 #include "program.h"
 
 using Dim3 = std::array<u32, 3>;
@@ -36,6 +38,16 @@ struct Request {
   bool (*interrupted)();
 };
 
+// Watches a run for the timing model (trace.cpp). A barrier is known by its address, and its phases by rising numbers.
+struct Observer {
+  bool hollow_copies = false;  // Whether bulk copies only signal, and move nothing.
+
+  virtual void signalled(const void* barrier, u32 phase) = 0;  // The phase cannot end before the running instruction.
+  virtual void awaited(const void* barrier, u32 phase) = 0;    // The running instruction cannot end before the phase.
+  virtual void touched(const Buffer& buffer) = 0;
+  virtual std::optional<u64> next_cluster() = 0;
+};
+
 struct Launch {
   const Request& request;
   const Program& program;
@@ -44,12 +56,14 @@ struct Launch {
   Dim3 clusters;
   u64 next_cluster = 0;
   vector<Fault> findings;
+  Observer* observer = nullptr;
 
   Launch(const Request& request, const Program& program);
   void run();
   u32 threads() const { return volume(request.block); }
   u32 warps_per_block() const { return (threads() + WARP - 1) / WARP; }
   u8* global(u64 address, u64 size);
+  std::optional<u64> cancel_cluster();  // Takes a cluster that has not started off the grid, and gives its number.
 
   // Whether this pair of instructions has yet to be reported, while there is room for findings.
   bool is_new(const Inst* first, const Inst* second);

@@ -73,10 +73,12 @@ struct Meeting {
     bool over = false;
   };
   std::shared_ptr<Round> round = std::make_shared<Round>();
+  u32 rounds_over = 0;
 
   void finish_if_full(u32 live_threads) {
     if (!round->arrived || round->arrived < (round->expected ? round->expected : live_threads)) return;
     round->over = true;
+    rounds_over++;
     round = std::make_shared<Round>();
   }
 };

@@ -30,6 +30,11 @@ void run_named_barrier(Warp& warp, const Inst& inst, u32 lanes) {
     round->voters += std::popcount(lanes);
   }
   warp.publish(round->clock);
+  if (Observer* observer = warp.cluster.launch.observer) {
+    const Meeting& barrier = cta.named_barriers[id];
+    observer->signalled(&barrier, barrier.rounds_over);
+    if (inst.arg[Waits]) observer->awaited(&barrier, barrier.rounds_over);
+  }
   cta.named_barriers[id].finish_if_full(cta.live_warps * WARP);
   if (!inst.arg[Waits]) return;
   warp.block({"deadlock", &inst,
@@ -53,11 +58,14 @@ void run_cluster_arrive(Warp& warp, const Inst& inst, u32) {
   warp.cluster_round->arrived += WARP;
   if (inst.arg[0]) warp.cluster_round->clock.join(warp.fenced);
   else warp.publish(warp.cluster_round->clock);
+  if (Observer* observer = cluster.launch.observer) observer->signalled(&cluster.barrier, cluster.barrier.rounds_over);
   cluster.barrier.finish_if_full(cluster.live_warps * WARP);
 }
 
 void run_cluster_wait(Warp& warp, const Inst& inst, u32) {
   if (!warp.cluster_round) fault("deadlock", "the warp waits at the cluster's barrier without having arrived");
+  if (Observer* observer = warp.cluster.launch.observer)
+    observer->awaited(&warp.cluster.barrier, warp.cluster.barrier.rounds_over - warp.cluster_round->over);
   warp.block({"deadlock", &inst,
               [&warp] {
                 if (!warp.cluster_round) return true;  // Another path of the warp has seen it end.

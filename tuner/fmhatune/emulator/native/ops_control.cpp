@@ -51,10 +51,10 @@ bool decode_hint(Decoder& d) {
 }  // namespace
 
 void run_branch(Warp& warp, const Inst& inst, u32 lanes) {
-  if (lanes == warp.path.lanes) return void(warp.path.pc = inst.arg[0]);
+  if (lanes == warp.path.lanes) return void(warp.path.pc = inst.targets[0]);
   if (inst.arg[1]) fault("divergence", "only lanes ", Hex{lanes}, " take a branch that is declared uniform");
   warp.path.lanes &= ~lanes;
-  warp.parked.push_back({inst.arg[0], lanes, false, nullptr});
+  warp.parked.push_back({inst.targets[0], lanes, false, nullptr});
 }
 
 void run_exit(Warp& warp, const Inst&, u32 lanes) {
@@ -88,7 +88,7 @@ bool decode_control(Decoder& d) {
   Inst& inst = d.inst;
   if (d.mnemonic == "bra") {
     inst.arg[1] = d.take("uni");
-    inst.arg[0] = d.label();
+    inst.targets = {d.label()};
     inst.run = run_branch;
   } else if (d.mnemonic == "ret" || d.mnemonic == "exit") {
     d.take("uni");

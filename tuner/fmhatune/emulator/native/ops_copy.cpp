@@ -23,6 +23,7 @@ struct Transfer {
   // Calls `act` for each 16 bytes of shared memory, with the part of it that global memory has, and where.
   template <class F>
   void for_each_piece(Cta& cta, u32 start, F act) const {
+    if (const Observer* observer = cta.cluster.launch.observer; observer && observer->hollow_copies) return;
     cta.cluster.steps += bytes / 64;
     for (const Row& row : rows) {
       u8* global = row.first < row.end ? cta.cluster.launch.global(row.address, row.end - row.first) : nullptr;

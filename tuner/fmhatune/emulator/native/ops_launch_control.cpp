@@ -14,10 +14,10 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
     u32 offset = warp.cta.locate(inst.space, warp.address(inst.address[0], lane), 16, 16).offset;
     u32 barrier = warp.cta.locate(inst.space, warp.address(inst.address[1], lane), 8, 8).offset;
     std::array<u32, 4> response{};
-    // A request may fail while clusters remain, as it does when the GPU has more urgent work.
-    cluster.cancel_failed |= launch.next_cluster == volume(launch.clusters) || !launch.random.below(8);
-    if (!cluster.cancel_failed) {
-      Dim3 index = unflatten(launch.next_cluster++, launch.clusters);
+    std::optional<u64> cancelled = cluster.cancel_failed ? std::nullopt : launch.cancel_cluster();
+    cluster.cancel_failed = !cancelled;
+    if (cancelled) {
+      Dim3 index = unflatten(*cancelled, launch.clusters);
       for (u32 axis = 0; axis < 3; axis++) response[axis] = index[axis] * launch.request.cluster[axis];
       response[CANCELLED_WORD] = 1;
       cluster.steps_allowed = cluster.steps + launch.request.step_limit;

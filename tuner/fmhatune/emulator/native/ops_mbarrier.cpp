@@ -42,6 +42,7 @@ void check_no_wait_is_lapped(SharedPlace place, Mbarrier& barrier) {
 }
 
 void complete_phase_if_due(SharedPlace place, Mbarrier& barrier) {
+  if (Observer* observer = place.cta->cluster.launch.observer) observer->signalled(&barrier, barrier.time);
   if (barrier.pending || barrier.bytes) return;
   barrier.arriving.raise(barrier.agent, barrier.time++);
   barrier.completed.join(barrier.arriving);
@@ -160,6 +161,7 @@ void poll_failed(Warp& warp, const Inst& inst, SharedPlace place, const Mbarrier
 }
 
 void poll_passed(Warp& warp, const Inst& inst, Mbarrier& barrier) {
+  if (Observer* observer = warp.cluster.launch.observer) observer->awaited(&barrier, barrier.time - 1);
   warp.clock.join(barrier.completed);
   barrier.observed = true;
   std::erase_if(barrier.passed, [&](Epoch wait) { return wait.warp == warp.id; });

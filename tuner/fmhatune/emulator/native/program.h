@@ -43,6 +43,7 @@ struct Inst {
   u32 members = NONE;
   vector<u32> in, out;        // Each operand's first slot.
   vector<u32> reads, writes;  // Every slot of every register operand.
+  vector<u32> targets;        // Where a branch may go: statements while decoding, and then places in the code.
   Space space = Space::Generic;
   AddressOperand address[3];
   u32 arg[6] = {};  // What the modifiers and immediates said. Each family names its own.
