@@ -12,12 +12,12 @@ import torch
 from fmhatune import machine
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.bundle import Bundle
-from fmhatune.check.cases import Case, make_inputs
 from fmhatune.errors import UsageError
+from fmhatune.launch.on_emulator import EmulatedKernel
+from fmhatune.launch.on_gpu import GpuKernel
+from fmhatune.operations.forward.cases import make_call
+from fmhatune.operations.operation import Case
 from fmhatune.records import Variant
-from fmhatune.runtime.arguments import make_call
-from fmhatune.runtime.emulated import EmulatedKernel
-from fmhatune.runtime.library import GpuKernel
 from fmhatune_kernels.problem import DTYPES, HEAD_SIZES, Problem, Spec
 
 TARGET = 0.001
@@ -27,11 +27,11 @@ def difference(artifact: Artifact) -> tuple[float, float]:
     """The relative L2 difference of the two outputs, and the share of their elements that are bit for bit the same."""
     spec = artifact.variant.spec
     problem = Problem(spec.hd, 555, 777, 1, 2, 1, spec.dtype, spec.causal)
-    q, k, v = make_inputs(Case("", problem), torch.device("cpu"))
-    emulated, real = make_call(problem, q, k, v, None), make_call(problem, q.cuda(), k.cuda(), v.cuda(), None)
-    EmulatedKernel(artifact.folder)(emulated)
-    GpuKernel(artifact.folder)(real)
-    ours, theirs = emulated.o.double(), real.o.cpu().double()
+    inputs = make_call(Case("", problem), torch.device("cpu"))
+    o = {"cpu": torch.empty_like(inputs["q"]), "cuda": torch.empty_like(inputs["q"], device="cuda")}
+    EmulatedKernel(artifact.folder)({**inputs, "o": o["cpu"]})
+    GpuKernel(artifact.folder)({**inputs, **{name: inputs[name].cuda() for name in "qkv"}, "o": o["cuda"]})
+    ours, theirs = o["cpu"].double(), o["cuda"].cpu().double()
     return float((ours - theirs).norm() / theirs.norm()), float((ours == theirs).double().mean())
 
 

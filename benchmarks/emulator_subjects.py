@@ -11,10 +11,9 @@ from fmhatune import emulator
 from fmhatune.build import cache
 from fmhatune.build.supply import open_supply
 from fmhatune.families import family_of
+from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.peers import fa4_build
 from fmhatune.records import Variant
-from fmhatune.runtime.call import Call
-from fmhatune.runtime.emulated import capture
 from fmhatune_kernels.problem import Spec
 
 
@@ -71,6 +70,7 @@ def ours(arch: str, spec: Spec, inputs: Sequence[Inputs]) -> list[Subject]:
         folder = supply.fetch(Variant(arch, spec, family_of(arch).default(spec))).folder
     subjects = []
     for q, k, v, o in (each.tensors(spec.hd) for each in inputs):
-        call = Call(q, k, v, o, torch.empty(1, q.shape[2], q.shape[1]), spec.hd**-0.5, store_lse=True, sm_count=2)
-        subjects.append(Subject(capture(folder, call), _attention(q, k, v, spec.causal)))
+        call = {"q": q, "k": k, "v": v, "o": o, "scale": spec.hd**-0.5, "store_lse": 1, "sm_count": 2}
+        (launch,) = EmulatedKernel(folder).launches(call)
+        subjects.append(Subject(launch, _attention(q, k, v, spec.causal)))
     return subjects

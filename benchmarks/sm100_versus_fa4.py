@@ -20,7 +20,8 @@ from sm100_sass import opcode, softmax_loop, stack_bytes
 
 from fmhatune import emulator
 from fmhatune.build.compiler import Compiler
-from fmhatune.check.cases import Case, make_inputs
+from fmhatune.operations.forward.cases import make_call
+from fmhatune.operations.operation import Case
 from fmhatune.peers import fa4_build
 from fmhatune.records import Variant
 from fmhatune_kernels.problem import Problem
@@ -39,9 +40,9 @@ class Work(NamedTuple):
 
 def _totals(folder: Path, arguments: Arguments, problem: Problem, keys: int) -> dict[str, int]:
     case = Case("steady state", Problem(problem.hd, _QUERIES, keys, 1, 1, 1, causal=problem.causal))
-    q, k, v = make_inputs(case, torch.device("cpu"))
+    q, k, v, scale = map(make_call(case, torch.device("cpu")).get, ("q", "k", "v", "scale"))
     values = {"q": q, "k": k, "v": v, "o": torch.empty_like(q), "lse": torch.empty(1, 1, _QUERIES)}
-    given = arguments({**values, "scale": case.softmax_scale})
+    given = arguments({**values, "scale": scale})
     names = [name for name, tensor in values.items() if any(tensor is argument for argument in given)]
     outcome = emulator.run(emulator.capture(folder, given, names), seed=0)
     if outcome.findings:

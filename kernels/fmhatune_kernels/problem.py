@@ -1,6 +1,7 @@
 """What is to be computed, as plain data."""
 
 from dataclasses import asdict, astuple, dataclass, fields
+from numbers import Integral, Real
 from typing import Any
 
 MAX_HEAD_SIZE, HEAD_SIZE_STEP = 256, 8
@@ -26,6 +27,15 @@ class Spec:
     varlen: bool = False
 
     @property
+    def operation(self) -> str:
+        """The name of the operation that its kernels perform."""
+        return "forward"
+
+    @property
+    def head_size_v(self) -> int:
+        return self.hd
+
+    @property
     def has_extras(self) -> bool:
         return self.window or self.softcap or self.varlen
 
@@ -39,23 +49,35 @@ class Spec:
         return ", ".join([f"hd {self.hd}", self.dtype, "causal" if self.causal else "not causal", *extras])
 
 
+def _is_whole(value: Any) -> bool:
+    """NumPy's integers count, and truth values do not."""
+    return isinstance(value, int | Integral) and not isinstance(value, bool)
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    """Any other number may be meant for another library's argument in this place, such as flash-attn's scale."""
+    if not (value is None or value == 0 or value == 1):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def checked_window(window: Any, causal: bool) -> Window | None:
     """One spelling for each mask, so that equal problems compare equal."""
     if window is None:
         return None
     sides = list(window) if isinstance(window, tuple | list) else []
-    if len(sides) != 2 or not all(side is None or (type(side) is int and side >= -1) for side in sides):
+    if len(sides) != 2 or not all(side is None or (_is_whole(side) and side >= -1) for side in sides):
         raise ValueError(f"window must be (left, right), each 0 or more, or -1 for no limit, not {window!r}")
-    left, right = (-1 if side is None or side >= MAX_LENGTH else side for side in sides)
+    left, right = (-1 if side is None or side >= MAX_LENGTH else int(side) for side in sides)
     return None if left == -1 and (causal or right == -1) else (left, 0 if causal else right)
 
 
 def checked_softcap(softcap: Any) -> float | None:
     """0 is no cap, as in flash-attn."""
-    number = isinstance(softcap, int | float) and not isinstance(softcap, bool)
+    number = isinstance(softcap, int | float | Real) and not isinstance(softcap, bool)
     if softcap is None or (number and softcap == 0):
         return None
-    if not (number and SOFTCAP_RANGE[0] <= softcap <= SOFTCAP_RANGE[1]):
+    if not (number and SOFTCAP_RANGE[0] <= float(softcap) <= SOFTCAP_RANGE[1]):
         raise ValueError(f"softcap must be a number from {SOFTCAP_RANGE[0]:g} to {SOFTCAP_RANGE[1]:g}, not {softcap!r}")
     return float(softcap)
 
@@ -92,6 +114,12 @@ class Problem:
     varlen: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("hd", "seq", "seq_k", "batch", "heads", "kv_heads"):
+            if not _is_whole(size := getattr(self, name)):
+                raise ValueError(f"{name} must be a whole number, not {size!r}")
+            object.__setattr__(self, name, int(size))
+        for name in ("causal", "lse", "varlen"):
+            object.__setattr__(self, name, checked_flag(name, getattr(self, name)))
         if self.hd % HEAD_SIZE_STEP or not 0 < self.hd <= MAX_HEAD_SIZE:
             raise ValueError(f"hd {self.hd} is not supported: use a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}")
         for name in ("seq", "seq_k", "batch", "heads", "kv_heads"):

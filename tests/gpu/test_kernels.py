@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from fmhatune import machine
-from fmhatune.check.cases import Case, hard_cases, problem_for
 from fmhatune.check.gate import Gate
-from fmhatune.runtime.library import GpuKernel
+from fmhatune.launch.on_gpu import GpuKernel
+from fmhatune.operations.forward.cases import hard_cases, problem_for
+from fmhatune.operations.operation import Case
 from fmhatune_kernels.problem import HEAD_SIZES
 from support.attention_cases import CASES, attention_by
 from support.samples import default, gpu_sample, name

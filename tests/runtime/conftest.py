@@ -1,29 +1,15 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from fmhatune import emulator
+import fmhatune
 from fmhatune.cli.main import run
-from fmhatune.runtime import launch
-from fmhatune.runtime.call import TENSOR_NAMES
-
-
-def _emulated(library):
-    def function(*arguments):
-        names = TENSOR_NAMES[: sum(map(torch.is_tensor, arguments))]
-        assert not emulator.run(emulator.capture(library.parent, arguments, names), strict=True).findings
-
-    return function
 
 
 @pytest.fixture
-def emulated_card(monkeypatch):
-    """CPU tensors pass for those of a Hopper card, and its kernels run in the emulator."""
-    monkeypatch.setattr(launch, "card", lambda device: ("sm90", "NVIDIA Emulated", 3))
-    monkeypatch.setattr(launch, "load_function", _emulated)
-    monkeypatch.setattr(launch, "_RECIPES", {})
-    monkeypatch.setattr(launch, "_LATEST", {})
+def emulated_card():
+    with fmhatune.emulating("sm90"):
+        yield
 
 
 @pytest.fixture(scope="session")

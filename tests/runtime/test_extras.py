@@ -4,13 +4,15 @@ import pytest
 import torch
 
 from fmhatune import machine
-from fmhatune.check.cases import Case, hard_cases
-from fmhatune.check.gate import Exam, Gate
+from fmhatune.check.gate import Gate, PreparedCase
+from fmhatune.launch.on_emulator import EmulatedKernel
+from fmhatune.launch.on_gpu import GpuKernel
+from fmhatune.operations.forward.arguments import Options
+from fmhatune.operations.forward.cases import hard_cases
+from fmhatune.operations.operation import Case
 from fmhatune.records import Variant
-from fmhatune.runtime.arguments import Options, make_call, problem_of
-from fmhatune.runtime.emulated import EmulatedKernel
-from fmhatune.runtime.library import GpuKernel
 from fmhatune_kernels.problem import Problem
+from support.attention_cases import call_of
 from support.random_cases import random_case
 from support.samples import with_extras
 
@@ -49,17 +51,19 @@ def test_hard_and_random_cases(build, kind):
 @pytest.mark.parametrize("hd", [16, 72])
 def test_small_and_odd_head_sizes_at_2048(build, hd):
     kernel, _, device = build(f"hd {hd}, bf16, causal")
-    assert Exam(Case("", Problem(hd, 2048, 2048, 1, 2, 2, causal=True, lse=True)), device).sit(kernel).status == "ok"
+    assert (
+        PreparedCase(Case("", Problem(hd, 2048, 2048, 1, 2, 2, causal=True, lse=True)), device).run(kernel).status
+        == "ok"
+    )
 
 
 def packed(kernel, q, k, v, starts):
     starts = torch.tensor(starts, dtype=torch.int32, device=q.device)
-    call = make_call(
-        problem_of(q, k, v, Options(True, packing=(len(starts) - 1, 99, 99))), q, k, v, None, starts, starts
-    )
-    call.o.fill_(7)
+    options = Options(True, packing=(len(starts) - 1, 99, 99))
+    _, call = call_of(lambda _: kernel, options, q=q, k=k, v=v, starts_q=starts, starts_k=starts)
+    call["o"].fill_(7)
     kernel(call)
-    return call.o[0]
+    return call["o"][0]
 
 
 def test_a_packed_sequence_is_untouched_by_its_neighbours(build):
@@ -86,6 +90,8 @@ def test_a_window_skips_the_keys_outside_it(compiler):
     for arch in ("sm90", "sm100"):
         kernel, flops = EmulatedKernel(compiler.fetch(with_extras(arch)[3]).folder), []
         for keys in (600, 6000):
-            Exam(Case("", Problem(128, 256, keys, 1, 1, 1, causal=True, window=(200, 0), softcap=9)), "cpu").sit(kernel)
+            PreparedCase(
+                Case("", Problem(128, 256, keys, 1, 1, 1, causal=True, window=(200, 0), softcap=9)), "cpu"
+            ).run(kernel)
             flops.append(kernel.outcomes[-1].counts.totals()["mma_flops"])
         assert flops[0] == flops[1] > 0

@@ -1,12 +1,14 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import fmhatune
-from fmhatune.check.reference import reference
-from fmhatune.runtime import launch
+from fmhatune.operations.forward.reference import reference
+from fmhatune.runtime import planned, shortcuts
+from fmhatune.runtime.backend import current_backend
 
 
 @pytest.fixture
@@ -49,8 +51,8 @@ def test_a_repeated_shape_takes_new_data_scales_and_addresses(place, attend):
 
 @pytest.mark.parametrize("guards", [True, False])
 def test_a_call_is_not_taken_for_the_one_before(place, attend, monkeypatch, guards):
-    monkeypatch.setattr(launch, "_RECIPES", {})
-    monkeypatch.setattr(launch, "_LATEST", {})
+    current_backend().latest.clear()
+    current_backend().by_layout.clear()
     if not guards:
         monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     q, k, v = inputs(place, 20, 30)
@@ -69,8 +71,23 @@ def test_a_call_is_not_taken_for_the_one_before(place, attend, monkeypatch, guar
 def test_a_repeat_builds_no_key(place, attend, monkeypatch):
     q, k, v = inputs(place, 21)
     attend(q, k, v, causal=True)
-    monkeypatch.setattr(launch, "_key", lambda *_: pytest.fail("torch's guards no longer know a repeat"))
+    monkeypatch.setattr(planned, "_layout", lambda *_: pytest.fail("torch's guards no longer know a repeat"))
     assert_right(attend(-q, k, v, causal=True), -q, k, v)
+
+
+def test_numpy_scalars_are_numbers(place, attend):
+    q, k, v = inputs(place, 21)
+    for _ in range(2):
+        o = attend(q, k, v, np.True_, np.float32(0.25), (np.int64(-1), np.int32(0)), np.float32(0), dropout=np.int8(0))
+        assert torch.equal(o, attend(q, k, v, 1, 0.25))
+
+
+def test_without_torchs_private_names_the_dispatcher_serves(place, attend, monkeypatch):
+    q, k, v = inputs(place, 22)
+    monkeypatch.setattr(shortcuts, "_private", lambda name: None)
+    monkeypatch.setattr(shortcuts, "_dispatch_modes", lambda: 1)
+    for _ in range(2):
+        assert_right(attend(q, k, v, causal=True), q, k, v)
 
 
 def test_packed_batches(place):
@@ -78,7 +95,7 @@ def test_packed_batches(place):
     q, k, v = (tensor[0] for tensor in inputs(place, 300))
     for middle in (100, 7):
         starts = torch.tensor([0, middle, middle, 300], device=place.device)
-        o, lse = varlen(q, k, v, starts, starts, 293, 293, causal=True, return_lse=True)
+        o, lse = varlen(q, k, v, starts, starts, np.int64(293), 293, causal=True, return_lse=True)
         assert lse.shape == (2, 300)
         for rows in (slice(middle), slice(middle, 300)):
             assert_right(o[None, rows], q[None, rows], k[None, rows], v[None, rows])
@@ -156,6 +173,8 @@ X = torch.zeros(1, 8, 2, 64, dtype=torch.bfloat16)
         ([X] * 3, {"softcap": -1}, "softcap must be"),
         ([X] * 3, {"scale": float("nan")}, "scale must be"),
         ([X] * 3, {"config": 3}, "config must be"),
+        ([X] * 3, {"causal": 0.125}, "causal must be True or False, not 0.125"),
+        ([X] * 3, {"causal": "no"}, "causal must be"),
     ],
 )
 def test_bad_arguments(tensors, keywords, cause):
@@ -166,5 +185,5 @@ def test_bad_arguments(tensors, keywords, cause):
 def test_calling_loads_neither_the_search_nor_the_store():
     code = "import sys, fmhatune as f; f.attention, f.load, f.emulate, f.register_transformers; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "fmhatune.runtime.launch" in loaded
+    assert "fmhatune.runtime.planned" in loaded
     assert not {"optuna", "sqlalchemy", "pandas", "cutlass"} & set(loaded)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from fmhatune.devices.emulator_worker import check
+from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.records import Variant
-from fmhatune.runtime.emulated import EmulatedKernel
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Spec
 from fmhatune_kernels.sm100 import FAMILY

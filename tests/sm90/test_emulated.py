@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 
-from fmhatune.check.cases import Case
 from fmhatune.check.gate import Gate
 from fmhatune.devices.emulator_worker import check
+from fmhatune.launch.on_emulator import EmulatedKernel
+from fmhatune.operations.operation import Case
 from fmhatune.records import Variant
-from fmhatune.runtime.emulated import EmulatedKernel
 from fmhatune_kernels.problem import HEAD_SIZES, Problem, Spec
 from fmhatune_kernels.sm90 import FAMILY
 from support.attention_cases import CASES, attention_by

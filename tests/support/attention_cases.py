@@ -7,18 +7,25 @@ import math
 
 import torch
 
-from fmhatune.runtime.arguments import Options, make_call, problem_of
+from fmhatune.launch.call import completed, tma_can_read
+from fmhatune.operations.forward.arguments import Options, problem_of, scalars_of
+
+
+def call_of(kernel_for, options, **inputs):
+    """The kernel for the inputs' spec, and its call with new outputs."""
+    problem = problem_of(inputs, options)
+    kernel = kernel_for(problem.spec)
+    return kernel, completed(kernel.signature, {**inputs, **scalars_of(problem, options.scale)}, kernel.sm_count)
 
 
 def attention_by(kernel_for):
     """An `attend` from a function that gives the kernel for a spec."""
 
-    def attend(q, k, v, causal=False):
-        problem = problem_of(q, k, v, Options(causal, lse=True))
-        call = make_call(problem, q, k, v, None)
-        assert [t.data_ptr() for t in call[:3]] == [t.data_ptr() for t in (q, k, v)], "an input was copied"
-        kernel_for(problem.spec)(call)
-        return call.o, call.lse
+    def attend(q, k, v, causal=False, **vectors):
+        assert all(map(tma_can_read, (q, k, v))), "a public call would copy an input"
+        kernel, call = call_of(kernel_for, Options(causal, lse=True), q=q, k=k, v=v, **vectors)
+        kernel(call)
+        return call["o"], call["lse"]
 
     return attend
 

@@ -3,7 +3,8 @@
 import random
 from dataclasses import replace
 
-from fmhatune.check.cases import Case, problem_for
+from fmhatune.operations.forward.cases import problem_for
+from fmhatune.operations.operation import Case
 
 
 def random_case(spec, seed, longest):

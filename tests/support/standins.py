@@ -7,12 +7,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from fmhatune.build.artifact import FILES, Artifact
+from fmhatune.build.artifact import FILES, Artifact, write_meta
 from fmhatune.devices.gpu import Gpu
 from fmhatune.families import family_of
 from fmhatune.machine import Card
 from fmhatune.measure.contender import OURS
 from fmhatune.records import Resources, Timing, Verdict
+from fmhatune_kernels.signature import signature_of
 
 CARD = Card("NVIDIA Stand-in", "sm90", "580.1", "GPU-0", 80 * 2**30)
 
@@ -32,8 +33,8 @@ def compile_into(folder, variant, source_hash, file):
     plan = family_of(variant.arch).plan(variant.spec, variant.config)
     for name in FILES:
         (folder / name).write_text(json.dumps(variant.config))
-    artifact = Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns, 128, 0))
-    (folder / "meta.json").write_text(json.dumps(artifact.to_json()))
+    resources = Resources(plan.smem_bytes, plan.tmem_columns, 128, 0)
+    write_meta(Artifact(folder, variant, resources, signature=signature_of(variant.spec)), folder)
 
 
 def _misbehave(how):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmhatune.machine import Card, visible
-from fmhatune.measure.race import rotation
 from fmhatune.measure.ratio import time_ratio
+from fmhatune.measure.rotation import rotation
 from fmhatune.records import Timing
 from fmhatune_kernels.problem import Problem
 

@@ -45,7 +45,7 @@ def exported(tune, script):
 
 def test_an_export_with_kernels_moves_and_never_compiles(exported):
     source, problem = Exported(read_table(exported)), Problem.of(64, 3000)
-    library = source.library("sm90", "NVIDIA Stand-in", problem)
+    library = source.library("sm90", "NVIDIA Stand-in", problem).path
     assert json.loads(library.read_text()) == source.config("sm90", None, problem)
     with pytest.raises(UsageError, match="no kernel for hd 128"):
         source.library("sm90", "NVIDIA Stand-in", Problem.of(128, 3000))

@@ -1,17 +1,43 @@
 """Wrong stand-ins, written in PyTorch, that the gate must reject."""
 
 import math
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from fmhatune.check.cases import Case, hard_cases, make_inputs
-from fmhatune.check.gate import Gate
-from fmhatune.check.reference import reference
+from fmhatune.check.gate import Gate as RealGate
+from fmhatune.operations.forward.cases import hard_cases, make_call
+from fmhatune.operations.forward.reference import reference
+from fmhatune.operations.operation import Case
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import signature_of
 
 CPU = torch.device("cpu")
+
+
+class Values(SimpleNamespace):
+    """A call's values as attributes."""
+
+    def _replace(self, **changes):
+        return Values(**{**vars(self), **changes})
+
+
+@dataclass
+class StandIn:
+    function: object
+    signature: tuple
+    sm_count: int = 4
+
+    def __call__(self, call):
+        self.function(Values(**call))
+
+
+class Gate(RealGate):
+    def judge(self, function, workspace=()):
+        return super().judge(StandIn(function, (*signature_of(self.cases[0].case.problem.spec), *workspace)))
 
 
 def attention(causal=False, keys=lambda x: x, offset=None, stable=True, head_of=None):
@@ -138,7 +164,7 @@ def test_each_hard_case_catches_its_fault(case):
 
 @pytest.mark.parametrize("chunk", [1, 5000, 50000, 2**26])
 def test_the_reference_agrees_with_torch_in_chunks_of_any_size(chunk):
-    q, k, v = make_inputs(Case("", Problem(64, 37, 90, 3, 4, 2)), CPU)
+    q, k, v = map(make_call(Case("", Problem(64, 37, 90, 3, 4, 2)), CPU).get, "qkv")
     wide = [x.transpose(1, 2).double() for x in (q, k, v)]
     mask = torch.ones(37, 90, dtype=bool).tril(53)
     expected = scaled_dot_product_attention(*wide, mask, scale=0.3, enable_gqa=True).transpose(1, 2)

@@ -8,7 +8,7 @@ import torch
 
 import fmhatune
 from fmhatune import emulator
-from fmhatune.check.reference import reference
+from fmhatune.operations.forward.reference import reference
 from support.samples import FAULTY
 
 pytestmark = [pytest.mark.dsl, pytest.mark.usefixtures("no_gpu")]

@@ -6,6 +6,7 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from fmhatune.operations import operation_of
 from fmhatune_kernels.anatomy import Work
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem, Spec
@@ -25,7 +26,7 @@ def config_key(config: Config) -> str:
 
 
 def tflops(problem: Problem, time_us: float | None) -> float | None:
-    return None if time_us is None else problem.flops / time_us / 1e6
+    return None if time_us is None else operation_of(problem.spec).flops(problem) / time_us / 1e6
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Variant:
     arch: str
     spec: Spec
     config: Config
+
+    def to_json(self) -> dict[str, Any]:
+        return {"arch": self.arch, "spec": asdict(self.spec), "config": dict(self.config)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,12 @@
-"""The arguments of every generated kernel, and their stand-ins for compiling with no GPU.
+"""A kernel's entry point in the DSL, made from its signature, and stand-in arguments for compiling with no GPU.
 
-    fwd(q, k, v, o, lse, scale, store_lse, sm_count)
-    fwd(q, k, v, o, lse, scale, store_lse, sm_count, left, right, softcap, starts_q, starts_k)     if it has extras
+`fmhatune_kernels.signature` names the arguments. For the forward operation they are:
+
+    fwd(q, k, v, o, lse, scale, store_lse, sm_count, stream)
+    fwd(q, k, v, o, lse, scale, store_lse, sm_count, left, right, softcap, starts_q, starts_k, stream)
+
+The second form is that of a kernel with a window, a soft cap or a packed batch. It ignores the arguments of those
+that it lacks. The arguments of later features, and then the family's workspace, stand just before the stream.
 
 Q, K, V and O are (batch, seq, heads, hd) with any strides that TMA can follow: the last is 1, and the others and the
 address are multiples of 16 bytes. LSE is float32 (batch, heads, seq), and is not touched when `store_lse` is 0.
@@ -11,6 +16,8 @@ address are multiples of 16 bytes. LSE is float32 (batch, heads, seq), and is no
 sequence's first row and then the last one's end. Other kernels get None for those.
 """
 
+import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,11 +26,13 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from fmhatune_kernels.problem import Spec
+from fmhatune_kernels.signature import Argument, Signature, signature_of
+
+_TYPES = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16, "float32": Float32, "int32": Int32}
+_TMA_ALIGNMENT = 16  # bytes
 
 
-class Given(NamedTuple):
-    """What `fwd` was called with."""
-
+class _FirstArguments(NamedTuple):
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
@@ -39,52 +48,58 @@ class Given(NamedTuple):
     starts_k: Any = None
 
 
+class Given(_FirstArguments):
+    """The arguments that the entry point was called with, as attributes.
+
+    As a tuple it holds only the thirteen of the first release, since users' generators unpack it. So pass any other
+    argument to a `cute.kernel` by itself.
+    """
+
+    sinks: Any = None
+
+
 def element_type(spec: Spec) -> Any:
-    return {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16}[spec.dtype]
+    return _TYPES[spec.dtype]
 
 
-def entry_point(spec: Spec, launch: Callable[[Given, Any], None]) -> Any:
-    """The `fwd` that the spec calls for. `launch` gets its arguments and the stream."""
+def entry_point(spec: Spec, launch: Callable[[Given, Any], None], workspace: Signature = ()) -> Any:
+    """The `cute.jit` function that a generator returns. It calls `launch` with its arguments and the stream."""
+    signature = (*signature_of(spec), *workspace)
 
-    @cute.jit
-    def plain(
-        q: Any, k: Any, v: Any, o: Any, lse: Any, scale: Float32, store_lse: Int32, sm_count: Int32, stream: Any
-    ) -> None:
-        launch(Given(q, k, v, o, lse, scale, store_lse, sm_count), stream)
+    def fwd(*values: Any) -> None:
+        *arguments, stream = values
+        by_name = {argument.name: value for argument, value in zip(signature, arguments, strict=True)}
+        given = Given(**{name: by_name.pop(name) for name in Given._fields if name in by_name})
+        vars(given).update(by_name)
+        launch(given, stream)
 
-    @cute.jit
-    def with_extras(
-        q: Any,
-        k: Any,
-        v: Any,
-        o: Any,
-        lse: Any,
-        scale: Float32,
-        store_lse: Int32,
-        sm_count: Int32,
-        left: Int32,
-        right: Int32,
-        softcap: Float32,
-        starts_q: Any,
-        starts_k: Any,
-        stream: Any,
-    ) -> None:
-        launch(Given(q, k, v, o, lse, scale, store_lse, sm_count, left, right, softcap, starts_q, starts_k), stream)
-
-    return with_extras if spec.has_extras else plain
+    # The DSL takes the entry point's parameters, and the types of its scalars, from here.
+    types = {argument.name: _TYPES[argument.dtype] if argument.role == "scalar" else Any for argument in signature}
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
+        for name, annotation in {**types, "stream": Any}.items()
+    ]
+    fwd.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return cute.jit(preprocess=False)(fwd)
 
 
-def fake_arguments(spec: Spec) -> tuple[Any, ...]:
-    """Sizes that must agree share a symbol, so the generated host code refuses tensors that do not."""
-    batch, seq, seq_k, heads, kv_heads, bounds = (cute.sym_int() for _ in range(6))
+def fake_arguments(spec: Spec, workspace: Signature = ()) -> tuple[Any, ...]:
+    """What the entry point is compiled with. Sizes of one name share a symbol, so the host code checks them."""
+    symbols: dict[str, Any] = defaultdict(cute.sym_int)
 
-    def operand(length: Any, head_count: Any) -> Any:
-        strides = (*(cute.sym_int64(divisibility=8) for _ in range(3)), 1)
-        return make_fake_tensor(element_type(spec), (batch, length, head_count, spec.hd), strides, assumed_align=16)
+    def size_of(argument: Argument, size: int | str) -> Any:
+        if isinstance(size, int):
+            return size
+        return cute.sym_int() if argument.condition else symbols[size]
 
-    lse_shape = tuple(cute.sym_int() for _ in range(3))
-    lse = make_fake_tensor(Float32, lse_shape, (cute.sym_int64(), cute.sym_int64(), 1), assumed_align=4)
-    tensors = (operand(seq, heads), operand(seq_k, kv_heads), operand(seq_k, kv_heads), operand(seq, heads), lse)
-    starts = [make_fake_tensor(Int32, (bounds,), (1,), assumed_align=4) if spec.varlen else None for _ in "qk"]
-    extras = (Int32(0), Int32(0), Float32(1), *starts) if spec.has_extras else ()
-    return (*tensors, Float32(1), Int32(0), Int32(1), *extras, make_fake_stream(use_tvm_ffi_env_stream=True))
+    def fake(argument: Argument) -> Any:
+        element = _TYPES[argument.dtype]
+        if not argument.is_tensor:
+            return element(1) if argument.role == "scalar" else None
+        element_bytes = element.width // 8
+        alignment = _TMA_ALIGNMENT if argument.aligned else element_bytes
+        shape = tuple(size_of(argument, size) for size in argument.shape)
+        strides = (*(cute.sym_int64(divisibility=alignment // element_bytes) for _ in shape[1:]), 1)
+        return make_fake_tensor(element, shape, strides, assumed_align=alignment)
+
+    return (*map(fake, (*signature_of(spec), *workspace)), make_fake_stream(use_tvm_ffi_env_stream=True))

@@ -17,7 +17,7 @@ from typing import Any
 
 from fmhatune import machine
 from fmhatune.build import cache
-from fmhatune.build.artifact import FILES, Artifact
+from fmhatune.build.artifact import FILES, Artifact, write_meta
 from fmhatune.build.supply import Supply
 from fmhatune.errors import UsageError
 from fmhatune.families import family_of
@@ -32,6 +32,7 @@ _MANIFEST = "manifest.json"
 _MEMBER = re.compile(r"[0-9a-f]{32}/[a-z]+\.[a-z]+")
 _FA4_FILES = ("kernel.so", "call.json")
 _MAX_MEMBER_BYTES = 2**28
+_UNPACKED_LAYOUT = 2  # of a bundle in the cache
 _UNREADABLE = (tarfile.TarError, lzma.LZMAError, EOFError, ValueError, KeyError, TypeError, AttributeError)
 
 Fa4Folders = Mapping[tuple[str, Problem], Path]
@@ -96,7 +97,7 @@ def _read_manifest(path: Path, tar: tarfile.TarFile) -> dict[str, Any]:
     return manifest
 
 
-def _unpack(tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, str], into: Path) -> None:
+def _extract(tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, str], into: Path) -> None:
     """No member is extracted by its own say: its name must be of our form, and its bytes those promised."""
     missing = set(hashes)
     while member := tar.next():
@@ -123,18 +124,26 @@ class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            root = cache.entry("bundles", cache.sha256(path))
+            root = cache.entry("bundles", cache.sha256(path), _UNPACKED_LAYOUT)
             with lzma.open(path) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
                 manifest = _read_manifest(path, tar)
                 self._index(root, manifest)
                 if not cache.is_whole(root):
-                    cache.publish(root, lambda scratch: _unpack(tar, stream, manifest["sha256"], scratch))
+                    cache.publish(root, lambda scratch: self._unpack(tar, stream, manifest["sha256"], scratch))
         except UsageError:
             raise
         except OSError as error:
             raise UsageError(f"cannot read the bundle {path}: {error.strerror or error}") from error
         except _UNREADABLE as error:
             raise UsageError(f"the bundle {path} is damaged: {error}") from error
+
+    def _unpack(self, tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, str], into: Path) -> None:
+        """Gives each kernel a folder like one that the compiler makes."""
+        _extract(tar, stream, hashes, into)
+        for artifacts in self._artifacts.values():
+            for artifact in artifacts.values():
+                if not artifact.error:
+                    write_meta(artifact, into / artifact.folder.name)
 
     def _index(self, root: Path, manifest: dict[str, Any]) -> None:
         def folder(entry: dict[str, Any], files: Iterable[str]) -> Path:

@@ -1,19 +1,19 @@
 """Compiles one variant. This runs in a worker, because the compiler can abort the process with no message."""
 
-import json
 import os
 import tempfile
 from pathlib import Path
 
 from cutlass import cute
 
-from fmhatune.build.artifact import Artifact
+from fmhatune.build.artifact import Artifact, write_meta
 from fmhatune.build.cubin import registers_and_spills
 from fmhatune.build.link import link
 from fmhatune.errors import UsageError
 from fmhatune.families import family_in, family_of
 from fmhatune.records import Resources, Variant
 from fmhatune_kernels.device.signature import fake_arguments
+from fmhatune_kernels.signature import signature_of
 
 
 def compile_into(folder: Path, variant: Variant, source_hash: str, file: Path | None) -> None:
@@ -30,4 +30,4 @@ def compile_into(folder: Path, variant: Variant, source_hash: str, file: Path | 
         compiled.export_to_c(str(folder / "kernel.o"), function_name="fwd")
         os.chdir(folder)
     link(folder / "kernel.o", folder / "kernel.so")
-    (folder / "meta.json").write_text(json.dumps(Artifact(folder, variant, resources).to_json()))
+    write_meta(Artifact(folder, variant, resources, signature=signature_of(variant.spec)), folder)

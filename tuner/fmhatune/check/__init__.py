@@ -1,1 +1,1 @@
-"""The gate: whether a kernel computes attention, and touches nothing else."""
+"""The gate: whether a kernel performs its operation, and touches nothing else."""

@@ -1,91 +1,99 @@
-"""Puts a kernel through every case. The same gate serves a GPU, the emulator and the peers."""
+"""Puts a kernel through every case. The same gate serves a GPU, the emulator and the peers.
 
-from collections.abc import Sequence
+It works from the kernel's signature and the operation's checks, and knows no argument by name.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from fmhatune.check.cases import Case, make_inputs
-from fmhatune.check.compare import compare_output, lse_complaint
 from fmhatune.check.guarded import Guarded
-from fmhatune.check.reference import Reference, end_to_end, reference
+from fmhatune.launch.call import DTYPES, Fault, Kernel, is_wanted, shape_of
+from fmhatune.operations import operation_of
+from fmhatune.operations.operation import Case
 from fmhatune.records import Verdict
-from fmhatune.runtime.call import Call, Fault, Kernel
+from fmhatune_kernels.signature import Argument, signature_of, with_role
 
-_FLOAT64_UP_TO = 2**24  # scores
-
-
-def right_answer(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
-    problem = case.problem
-    small = problem.batch * problem.heads * problem.seq * problem.seq_k <= _FLOAT64_UP_TO
-    precision, scale = torch.float64 if small else torch.float32, case.softmax_scale
-
-    def answer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
-        return reference(q, k, v, problem.causal, scale, precision, window=problem.window, softcap=problem.softcap)
-
-    if not problem.varlen:
-        return answer(q, k, v)
-    queries, keys = case.starts
-    parts = (tensor.tensor_split(starts[1:-1], 1) for tensor, starts in ((q, queries), (k, keys), (v, keys)))
-    return end_to_end([answer(*sequence) for sequence in zip(*parts, strict=True)])
+_STRIDED_RANK = 4  # of (batch, seq, heads, hd)
 
 
-class Exam:
-    """One case's tensors and right answers, made once and used for every kernel."""
+def _tensors(guarded: Mapping[str, Guarded]) -> dict[str, torch.Tensor]:
+    return {name: each.tensor for name, each in guarded.items()}
+
+
+class PreparedCase:
+    """One case's tensors and right answer, made once and used for every kernel. `call` has its inputs and outputs."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        problem, values = case.problem, make_inputs(case, device)
-        self.case = case
-        self._inputs = [Guarded(value.shape, value.dtype, device, case.strided) for value in values]
-        for guarded, value in zip(self._inputs, values, strict=True):
-            guarded.tensor.copy_(value)
-        self._pristine = [guarded.bits.clone() for guarded in self._inputs]
-        q, k, v = (guarded.tensor for guarded in self._inputs)
-        self._o = Guarded(q.shape, q.dtype, device, case.strided)
-        self._lse = Guarded((q.shape[0], problem.heads, q.shape[1]), torch.float32, device)
-        self._expected = right_answer(case, q, k, v)
-        options = (case.softmax_scale, problem.lse, case.sm_count, case.extras(device))
-        self.call = Call(q, k, v, self._o.tensor, self._lse.tensor, *options)
+        spec = case.problem.spec
+        self.case, self._device = case, device
+        self._checks, signature = operation_of(spec).checks(), signature_of(spec)
+        call = self._checks.make_call(case, device)
+        self._inputs = {each.name: self._guard(each, call[each.name].shape) for each in with_role(signature, "input")}
+        for name, guarded in self._inputs.items():
+            call[name] = guarded.tensor.copy_(call[name])
+        self._pristine = {name: guarded.bits.clone() for name, guarded in self._inputs.items()}
+        self._outputs = {
+            each.name: self._guard(each, shape_of(each, signature, call)) for each in with_role(signature, "output")
+        }
+        self._right_answer = self._checks.right_answer(case, call)
+        self.call = {**call, **_tensors(self._outputs)}
+
+    def _guard(self, argument: Argument, shape: Sequence[int]) -> Guarded:
+        strided = self.case.strided and argument.aligned and argument.role != "workspace"
+        return Guarded(shape, DTYPES[argument.dtype], self._device, strided and len(shape) == _STRIDED_RANK)
 
     def _run(self, kernel: Kernel) -> None:
-        self._o.wipe()
-        self._lse.wipe()
+        """Runs the kernel on outputs and a workspace that are all NaN, and checks that it wrote nowhere else."""
+        call = {**self.call, "sm_count": self.case.sm_count or kernel.sm_count}
+        workspace = {
+            each.name: self._guard(each, shape_of(each, kernel.signature, call))
+            for each in with_role(kernel.signature, "workspace")
+        }
+        for output in self._outputs.values():
+            output.wipe()
         try:
-            result = kernel(self.call)
+            own_outputs = kernel({**call, **_tensors(workspace)})
         finally:
             changed = self._restore_inputs()
         if changed:
-            raise Fault("wrong", f"it wrote to {changed}")
-        if result is not None:
-            self._o.tensor.copy_(result)
-        if not (self._o.surroundings_intact() and self._lse.surroundings_intact()):
+            raise Fault("wrong", f"it wrote to {' and '.join(map(str.upper, changed))}")
+        for name, tensor in (own_outputs or {}).items():
+            self._outputs[name].tensor.copy_(tensor)
+        if not all(output.surroundings_intact() for output in self._outputs.values()):
             raise Fault("wrong", "it wrote outside its outputs")
+        if not all(each.surroundings_intact() for each in workspace.values()):
+            raise Fault("wrong", "it wrote outside its workspace")
 
-    def _restore_inputs(self) -> str:
-        changed = []
-        for name, guarded, pristine in zip("QKV", self._inputs, self._pristine, strict=True):
-            if not torch.equal(guarded.bits, pristine):
-                guarded.bits.copy_(pristine)
-                changed.append(name)
-        return " and ".join(changed)
+    def _restore_inputs(self) -> list[str]:
+        """Undoes any write to the inputs, so that the next kernel is not blamed. Gives the names of those written."""
+        changed = [
+            name for name, guarded in self._inputs.items() if not torch.equal(guarded.bits, self._pristine[name])
+        ]
+        for name in changed:
+            self._inputs[name].bits.copy_(self._pristine[name])
+        return changed
 
-    def _complaint(self, kernel: Kernel, has_lse: bool) -> str | None:
-        if not self.call.store_lse and not self._lse.is_blank():
-            return "it wrote an LSE that was not asked for"
-        if self.call.store_lse and has_lse and (complaint := lse_complaint(self._lse.tensor, self._expected)):
-            return complaint
-        first = self._o.bits.clone(), self._lse.bits.clone()
+    def _judge(self, kernel: Kernel) -> Verdict:
         self._run(kernel)
-        same = torch.equal(first[0], self._o.bits) and torch.equal(first[1], self._lse.bits)
-        return None if same else "two runs on the same inputs differ"
+        wanted = [each.name for each in with_role(kernel.signature, "output") if is_wanted(each, self.call)]
+        verdict = self._checks.compare({name: self._outputs[name].tensor for name in wanted}, self._right_answer)
+        if verdict.status != "ok":
+            return verdict
+        for name, output in self._outputs.items():
+            if name not in wanted and not output.is_blank():
+                return replace(verdict, status="wrong", detail=f"it wrote {name.upper()}, which was not asked for")
+        first = {name: output.bits.clone() for name, output in self._outputs.items()}
+        self._run(kernel)
+        if not all(torch.equal(first[name], output.bits) for name, output in self._outputs.items()):
+            return replace(verdict, status="wrong", detail="two runs on the same inputs differ")
+        return verdict
 
-    def sit(self, kernel: Kernel, has_lse: bool = True) -> Verdict:
-        """`has_lse` is false for a peer that has no way to return one."""
+    def run(self, kernel: Kernel) -> Verdict:
+        """Runs the kernel on this case twice, and judges the outputs that its signature has."""
         try:
-            self._run(kernel)
-            verdict = compare_output(self._o.tensor, self._expected)
-            if verdict.status == "ok" and (complaint := self._complaint(kernel, has_lse)):
-                verdict = replace(verdict, status="wrong", detail=complaint)
+            verdict = self._judge(kernel)
         except Fault as fault:
             verdict = Verdict(fault.status, None, str(fault))
         return verdict if verdict.status == "ok" else replace(verdict, detail=f"{self.case.name}: {verdict.detail}")
@@ -93,13 +101,13 @@ class Exam:
 
 class Gate:
     def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
-        self.exams = [Exam(case, device) for case in cases]
+        self.cases = [PreparedCase(case, device) for case in cases]
 
     def judge(self, kernel: Kernel) -> Verdict:
         """The first failure, or else the verdict on the first case."""
         verdicts = []
-        for exam in self.exams:
-            verdicts.append(exam.sit(kernel))
+        for case in self.cases:
+            verdicts.append(case.run(kernel))
             if verdicts[-1].status != "ok":
                 return verdicts[-1]
         return verdicts[0]

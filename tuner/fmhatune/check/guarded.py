@@ -10,14 +10,14 @@ _ALL_ONES = -1  # NaN in every float format
 
 
 class Guarded:
-    """A `strided` tensor is stored with its middle dimensions swapped, and with gaps in every dimension."""
+    """A tensor inside a larger allocation. A `strided` one has its middle dimensions swapped, and gaps in every one."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, strided: bool = False) -> None:
         stored = list(shape)
         if strided:
             batch, seq, heads, hd = shape
             stored = [batch, heads + 1, seq + 3, hd + 8]
-        bits = {2: torch.int16, 4: torch.int32}[dtype.itemsize]
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
         self.bits = torch.full((math.prod(stored) + 2 * _GUARD,), _ALL_ONES, dtype=bits, device=device)
         self._inside = self.bits[_GUARD:-_GUARD].view(stored)
         if strided:

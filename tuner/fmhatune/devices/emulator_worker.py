@@ -6,24 +6,30 @@ from pathlib import Path
 import torch
 
 from fmhatune import emulator
-from fmhatune.check.cases import Case, hard_cases, make_inputs, problem_for
 from fmhatune.check.gate import Gate
+from fmhatune.launch.call import completed
+from fmhatune.launch.on_emulator import EmulatedKernel
+from fmhatune.operations import operation_of
+from fmhatune.operations.forward.cases import problem_for
+from fmhatune.operations.operation import Case
 from fmhatune.records import Verdict
-from fmhatune.runtime.call import Call
-from fmhatune.runtime.emulated import EmulatedKernel, capture
 from fmhatune_kernels.anatomy import Anatomy, Work
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import with_role
 
 _CPU = torch.device("cpu")
 _FEW_STEPS, _MORE_STEPS = 2, 6
 _NO_WAITING = 2  # the seed at which asynchronous work finishes at once
 
 
-def _call(problem: Problem) -> Call:
-    case = Case("the problem", problem)
-    q, k, v = make_inputs(case, _CPU)
-    lse = torch.full((q.shape[0], problem.heads, q.shape[1]), torch.nan)
-    return Call(q, k, v, torch.full_like(q, torch.nan), lse, case.softmax_scale, problem.lse, None, case.extras(_CPU))
+def launches_of(folder: Path, problem: Problem) -> list[emulator.Launch]:
+    """The launches of a call on the problem, with random inputs and with outputs that are all NaN."""
+    kernel = EmulatedKernel(folder)
+    inputs = operation_of(problem.spec).checks().make_call(Case("the problem", problem), _CPU)
+    call = completed(kernel.signature, inputs, kernel.sm_count)
+    for output in with_role(kernel.signature, "output"):
+        call[output.name].view(torch.uint8).fill_(255)
+    return kernel.launches(call)
 
 
 def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
@@ -32,7 +38,7 @@ def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
     for steps in (_FEW_STEPS, _FEW_STEPS + _MORE_STEPS):
         keys = (span // kernel.keys + steps) * kernel.keys
         problem = problem_for(spec, span, keys, window=(keys, 0), softcap=30.0)
-        totals.append(emulator.run(capture(folder, _call(problem)), seed=_NO_WAITING).counts.totals())
+        totals.append(emulator.run(launches_of(folder, problem)[0], seed=_NO_WAITING).counts.totals())
     step = {unit: (totals[1][unit] - totals[0][unit]) / _MORE_STEPS / kernel.ctas for unit in totals[0]}
     step["exp"] += step["special"]
     step["shared_bytes"] += kernel.chip.shared_bytes * step["bank_conflicts"]
@@ -41,10 +47,16 @@ def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
 
 def check(folder: Path, spec: Spec, kernel: Anatomy | None = None, strict: bool = True) -> Verdict:
     """A real shape is too large, so the hard cases stand for it. Given the kernel's anatomy, it counts its work too."""
-    verdict = Gate(hard_cases(spec), _CPU).judge(EmulatedKernel(folder, strict=strict))
+    verdict = Gate(operation_of(spec).checks().hard_cases(spec), _CPU).judge(EmulatedKernel(folder, strict=strict))
     return replace(verdict, work=count_work(folder, spec, kernel)) if kernel and verdict.status == "ok" else verdict
 
 
 def dump(folder: Path, problem: Problem, into: Path) -> None:
-    """Writes the launch of the problem as given, on random inputs."""
-    emulator.save_launch(capture(folder, _call(problem)), into)
+    """Writes the problem's launch folder, on random inputs. Several launches get a numbered folder each."""
+    first, *later = launches_of(folder, problem)
+    if not later:
+        emulator.save_launch(first, into)
+        return
+    for number, launch in enumerate([first, *later], 1):
+        emulator.save_launch(launch, into / str(number))
+        emulator.run(launch)  # The next launch reads what this one leaves.

@@ -9,16 +9,18 @@ from functools import cached_property, lru_cache
 
 import torch
 
-from fmhatune.check.cases import DTYPES, Case, hard_cases
 from fmhatune.check.gate import Gate
 from fmhatune.errors import UsageError
+from fmhatune.launch.call import DTYPES, Kernel
+from fmhatune.launch.on_gpu import GpuKernel, require_cuda_13
 from fmhatune.measure.contender import OURS, Contender, Pace
-from fmhatune.measure.race import Track, joules, race, record
+from fmhatune.measure.race import Stopwatch, joules, race
+from fmhatune.measure.rotation import Rotation, record
 from fmhatune.measure.telemetry import Telemetry
+from fmhatune.operations import operation_of
+from fmhatune.operations.operation import Case
 from fmhatune.peers.kernels import Fa4Peer, TorchPeer
 from fmhatune.records import Timing, Verdict
-from fmhatune.runtime.call import Kernel
-from fmhatune.runtime.library import GpuKernel, require_cuda_13
 from fmhatune_kernels.problem import Problem
 
 _KEPT_GRAPHS = 32
@@ -34,36 +36,39 @@ class Station:
             raise UsageError(f"torch {torch.__version__} cannot use the GPU: `tune doctor` says what is missing")
         torch.set_float32_matmul_precision("highest")
         self._problem, self._uuid, self._busy_until = problem, uuid, -math.inf
-        self._graph = lru_cache(_KEPT_GRAPHS)(lambda contender: self._track.record(self._kernel(contender)))
+        self._graph = lru_cache(_KEPT_GRAPHS)(lambda contender: self._rotation.record(self._kernel(contender)))
+        hard_cases = operation_of(problem.spec).checks().hard_cases(problem.spec)
         try:
-            self._gate = Gate([Case("the problem", problem), *hard_cases(problem.spec)], torch.device("cuda"))
+            self._gate = Gate([Case("the problem", problem), *hard_cases], torch.device("cuda"))
         except torch.OutOfMemoryError:
             raise UsageError(f"the shape is too large for the card's free memory: {problem}") from None
 
     @cached_property
-    def _track(self) -> Track:
-        return Track(self._problem, self._gate.exams[0].call)
+    def _rotation(self) -> Rotation:
+        return Rotation(self._problem, self._gate.cases[0].call)
 
     def _kernel(self, contender: Contender) -> Kernel:
         if contender.folder is None:
-            return TorchPeer(contender.maker, self._problem.causal)
-        return GpuKernel(contender.folder) if contender.maker == OURS else Fa4Peer(contender.folder)
+            return TorchPeer(contender.maker, self._problem.spec)
+        if contender.maker == OURS:
+            return GpuKernel(contender.folder)
+        return Fa4Peer(contender.folder, self._problem.spec)
 
     def versions(self) -> dict[str, str]:
         cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
         return {"torch_version": str(torch.__version__), "cudnn_version": str(cudnn)}
 
     def check(self, contender: Contender) -> Verdict:
-        """A peer is built for the one problem, so it sits that case alone."""
+        """A peer is built for the one problem, so it is checked on that case alone."""
         kernel = self._kernel(contender)
         if contender.maker == OURS:
             return self._gate.judge(kernel)
-        return self._gate.exams[0].sit(kernel, has_lse=contender.folder is not None)
+        return self._gate.cases[0].run(kernel)
 
     def refusal(self, contender: Contender) -> str | None:
         """Why a peer will not take the problem, if it will not."""
         try:
-            self._kernel(contender)(self._gate.exams[0].call)
+            self._kernel(contender)(self._gate.cases[0].call)
         except (RuntimeError, ValueError, TypeError) as error:
             torch.cuda.synchronize()  # A fault, unlike a refusal, is raised again here.
             return str(error).strip().partition("\n")[0]
@@ -72,17 +77,17 @@ class Station:
     def matrix_tflops(self, pace: Pace) -> float:
         a, b, c = torch.randn(3, _MATRIX, _MATRIX, device="cuda", dtype=DTYPES[self._problem.dtype])
         graph = record(lambda: torch.mm(a, b.T, out=c), lambda: [torch.mm(a, b.T, out=c) for _ in range(_PRODUCTS)])
-        return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(race([graph], pace, lambda: None)[0]) / 1e6
+        return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(race([graph], pace, lambda: None, Stopwatch())[0]) / 1e6
 
     def joules(self, contender: Contender) -> float | None:
-        energy = joules(self._graph(contender), Telemetry(self._uuid).joules)
-        return energy and energy / len(self._track.calls)
+        energy = joules(self._graph(contender), Telemetry(self._uuid).joules, Stopwatch())
+        return energy and energy / len(self._rotation.calls)
 
     def race(self, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
-        telemetry, calls = Telemetry(self._uuid), len(self._track.calls)
+        telemetry, calls = Telemetry(self._uuid), len(self._rotation.calls)
         graphs = [self._graph(contender) for contender in contenders]
         if pace.thrifty:
             pace = replace(pace, heat_seconds=min(pace.heat_seconds, (time.monotonic() - self._busy_until) / 2))
-        turns = race(graphs, pace, telemetry.read)
+        rounds = race(graphs, pace, telemetry.read, Stopwatch())
         self._busy_until = time.monotonic()
-        return [telemetry.beside([round(turn / calls, 3) for turn in samples]) for samples in turns]
+        return [telemetry.beside([round(sample / calls, 3) for sample in samples]) for samples in rounds]

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from fmhatune import emulator
-from fmhatune.check.cases import DTYPES
 from fmhatune.inspection.layouts import ELEMENT_BYTES, ROWS, InTmem, Layouts
-from fmhatune.runtime.library import load_function
+from fmhatune.launch.call import DTYPES
+from fmhatune.launch.on_gpu import load_function
 
 _NAMES = ("a", "b", "a_words", "c")
 
@@ -20,7 +20,7 @@ class _Mismatch(Exception):
 def _launch(folder: Path, tensors: list[torch.Tensor], on_gpu: bool) -> list[torch.Tensor]:
     if on_gpu:
         tensors = [tensor.cuda() for tensor in tensors]
-        load_function(folder)(*tensors)
+        load_function(folder / "kernel.so")(*tensors)
         return [tensor.cpu() for tensor in tensors]
     for finding in emulator.run(emulator.capture(folder, tensors, _NAMES), seed=0, strict=True).findings:
         raise _Mismatch(f"{finding.kind}: {finding.message}")

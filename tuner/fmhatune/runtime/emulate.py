@@ -1,15 +1,14 @@
-"""Attention as a function of CPU tensors, by the real kernels in the emulator."""
+"""`fmhatune.emulate`: one attention call in the emulator, dense or packed."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fmhatune import machine
-from fmhatune.runtime import arguments, sources
-from fmhatune.runtime.call import Fault
-from fmhatune.runtime.emulated import EmulatedKernel
+from fmhatune.operations.forward import arguments
+from fmhatune.runtime import sources
+from fmhatune.runtime.backend import emulating
+from fmhatune.runtime.operator import Attention
 
 
 def _check_starts(name: str, starts: Tensor, rows: int) -> None:
@@ -36,24 +35,16 @@ def emulate(
     **others: Any,
 ) -> Any:
     """Compiles a real kernel and runs its PTX. With `cu_seqlens` the batch is packed. A finding raises RuntimeError."""
-    starts: Any = () if cu_seqlens_q is None and cu_seqlens_k is None else (cu_seqlens_q, cu_seqlens_k)
-    arguments.require_tensors(q, k, v, packed=bool(starts))
-    arguments.refuse(others)
-    if q.device != torch.device("cpu"):
-        raise ValueError("the emulator takes CPU tensors")
-    packing = None
-    if starts:
-        packing = arguments.packing_of(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-        _check_starts("cu_seqlens_q", starts[0], len(q))
-        _check_starts("cu_seqlens_k", starts[1], len(k))
-        q, k, v = q[None], k[None], v[None]
-    problem = arguments.problem_of(q, k, v, arguments.Options(causal, scale, window, softcap, return_lse, packing))
-    source, arch = sources.source_named(sources.name_of(config)), machine.resolve_arch(arch)
-    call = arguments.make_call(problem, q, k, v, scale, *starts)
-    try:
-        if not arguments.settle_if_empty(call):
-            EmulatedKernel(sources.compiled(source, arch, None, problem), seed)(call)
-    except Fault as fault:
-        raise RuntimeError(f"the emulator found a fault: {fault}") from None
-    o, lse = (call.o[0], call.lse[0]) if starts else (call.o, call.lse)
-    return (o, lse) if return_lse else o
+    attend, options = (
+        Attention(sources.name_of(config, configs_only=True)),
+        (causal, scale, window, softcap, return_lse),
+    )
+    with emulating(arch, seed):
+        if cu_seqlens_q is None and cu_seqlens_k is None:
+            return attend(q, k, v, *options, **others)
+        packing: Any = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        arguments.require_tensors(q, k, v, packed=True)
+        arguments.packing_of(q, *packing)
+        _check_starts("cu_seqlens_q", packing[0], len(q))
+        _check_starts("cu_seqlens_k", packing[1], len(k))
+        return attend.varlen(q, k, v, *packing, *options, **others)

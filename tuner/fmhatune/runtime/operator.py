@@ -1,4 +1,4 @@
-"""Attention as a function of GPU tensors, and as the torch operator `fmhatune::attention`."""
+"""Attention as a function of tensors, and as the torch operator `fmhatune::attention`."""
 
 import os
 from collections.abc import Sequence
@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
 
-from fmhatune.runtime import sources
-from fmhatune.runtime.arguments import Options, packing_of, refuse, require_tensors
-from fmhatune.runtime.launch import again, card, launch
+from fmhatune.operations.forward import arguments
+from fmhatune.operations.forward.arguments import Options
+from fmhatune.runtime import planned, sources
+from fmhatune.runtime.backend import current_backend
+from fmhatune.runtime.shortcuts import may_skip_dispatcher
 from fmhatune.table import read_table
-from fmhatune_kernels.problem import checked_softcap, checked_window
+from fmhatune_kernels.problem import checked_flag, checked_softcap, checked_window
 
 Answer = Any  # O, or (O, LSE)
 
@@ -25,32 +25,42 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 )
 
 
+def _launch(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options: Options, source: str) -> Any:
+    """Gives O, and an LSE that means nothing unless it was asked for."""
+    key = (*options, source, *vectors)
+    if outputs := planned.repeat((q, k, v), list(vectors.values()), key):
+        return outputs[:2]
+    operands = {"q": q, "k": k, "v": v}
+    problem = arguments.problem_of(operands | vectors, options)
+    scalars = arguments.scalars_of(problem, options.scale)
+    return planned.launch(problem, source, operands, vectors, scalars, key, arguments.settle_if_empty)
+
+
 def _real(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    options = Options._make(tuple(value) if isinstance(value, list) else value for value in rest[:-1])
-    o, lse = launch(q, k, v, tuple(starts), options, rest[-1])
+    *fields, source = rest
+    options = Options._make(tuple(value) if isinstance(value, list) else value for value in fields)
+    o, lse = _launch(q, k, v, dict(zip(("starts_q", "starts_k"), starts, strict=False)), options, source)
     return o, lse if options.lse else q.new_empty(0, dtype=torch.float32)
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    shape = (q.shape[0], q.shape[2], q.shape[1]) if Options(*rest[:-1]).lse else (0,)
-    return q.new_empty(q.shape), q.new_empty(shape, dtype=torch.float32)
+    batch, seq, heads, _ = q.shape
+    lse_shape = (batch, heads, seq) if Options(*rest[: len(Options._fields)]).lse else (0,)
+    return q.new_empty((batch, seq, heads, v.shape[-1])), q.new_empty(lse_shape, dtype=torch.float32)
 
 
 _LIBRARY.impl("attention", _real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 torch.library.register_fake("fmhatune::attention", _fake, lib=_LIBRARY)
 
 
-def _unwatched(q: Any) -> bool:
-    """The dispatcher would double a call's cost, so it is passed by unless something is tracing."""
-    return not is_dynamo_compiling() and type(q) is Tensor and not _len_torch_dispatch_stack() and not _is_tracing()
-
-
-def _run(q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, ...], options: Options, source: str) -> Any:
-    if _unwatched(q):
-        return launch(q, k, v, starts, options, source)
-    causal, scale, window, softcap, lse, packing = options
-    extras = checked_window(window, causal), checked_softcap(softcap)
-    return torch.ops.fmhatune.attention(q, k, v, list(starts), bool(causal), scale, *extras, bool(lse), packing, source)
+def _run(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options: Options, source: str) -> Any:
+    if may_skip_dispatcher(q):
+        return _launch(q, k, v, vectors, options, source)
+    starts = [vectors["starts_q"], vectors["starts_k"]] if options.packing else []
+    causal, scale = checked_flag("causal", options.causal), arguments.checked_scale(options.scale)
+    window, softcap = checked_window(options.window, causal), checked_softcap(options.softcap)
+    lse, packing = bool(options.lse), options.packing
+    return torch.ops.fmhatune.attention(q, k, v, starts, causal, scale, window, softcap, lse, packing, source)
 
 
 class Attention:
@@ -78,13 +88,14 @@ class Attention:
         `config` is a dict of knobs, or the path of an export.
         """
         source = self._source if config is None else sources.name_of(config)
-        options = causal, scale, tuple(window) if type(window) is list else window, softcap, return_lse, None
+        window = tuple(window) if type(window) is list else window
         if others:
-            refuse(others)
-        if not (done := _unwatched(q) and again(q, k, v, (), options, source)):
-            require_tensors(q, k, v)
-            done = _run(q, k, v, (), Options(*options), source)
-        return tuple(done) if return_lse else done[0]
+            arguments.refuse(others)
+        key = (causal, scale, window, softcap, return_lse, None, source)  # as `_launch` makes it, but quicker
+        if not (outputs := may_skip_dispatcher(q) and planned.repeat((q, k, v), (), key)):
+            arguments.require_tensors(q, k, v)
+            outputs = _run(q, k, v, {}, Options(causal, scale, window, softcap, return_lse), source)
+        return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
     def varlen(
         self,
@@ -108,15 +119,14 @@ class Attention:
         Sequence i has the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Rows of no sequence are not written.
         The two maxima only choose the config.
         """
-        require_tensors(q, k, v, packed=True)
-        refuse(others)
-        packing = packing_of(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-        starts = cu_seqlens_q.int().contiguous(), cu_seqlens_k.int().contiguous()
-        options = Options(
-            causal, scale, tuple(window) if type(window) is list else window, softcap, return_lse, packing
-        )
+        arguments.require_tensors(q, k, v, packed=True)
+        arguments.refuse(others)
+        packing = arguments.packing_of(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        vectors = {"starts_q": cu_seqlens_q.int().contiguous(), "starts_k": cu_seqlens_k.int().contiguous()}
+        window = tuple(window) if type(window) is list else window
+        options = Options(causal, scale, window, softcap, return_lse, packing)
         source = self._source if config is None else sources.name_of(config)
-        o, lse = _run(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), starts, options, source)
+        o, lse = _run(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), vectors, options, source)
         return (o[0], lse[0]) if return_lse else o[0]
 
 
@@ -125,8 +135,7 @@ attention_varlen = Attention("").varlen
 
 
 def load(path: str | os.PathLike[str]) -> Attention:
-    """An exported table, to be called like `attention`. Its kernels are native code: load only what you trust."""
+    """Loads an exported table, to be called like `attention`. Its kernels are native code: load only what you trust."""
     exported = sources.Exported(read_table(Path(path)))
-    if torch.cuda.is_available():
-        exported.check(*card(torch.device("cuda"))[:2])
+    current_backend().check(exported)
     return Attention(sources.register(exported))

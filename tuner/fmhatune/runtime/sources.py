@@ -5,11 +5,13 @@ import os
 import platform
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from fmhatune import machine
+from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
 from fmhatune.build.supply import open_supply
 from fmhatune.errors import UsageError
@@ -17,40 +19,53 @@ from fmhatune.families import family_of
 from fmhatune.paths import shipped
 from fmhatune.records import Variant
 from fmhatune.space import complete
-from fmhatune.table import Table, read_table
+from fmhatune.table import Choice, Table, read_table
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import Signature, first_signature
 
 
-class Source(Protocol):
-    def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]: ...
-
-    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path: ...
+class Library(NamedTuple):
+    path: Path
+    signature: Signature
 
 
 @cache
-def _compiled(arch: str, spec: Spec, knobs: tuple[tuple[str, object], ...]) -> Path:
+def _compiled(arch: str, spec: Spec, knobs: tuple[tuple[str, object], ...]) -> Artifact:
     variant = Variant(arch, spec, complete(family_of(arch), spec, dict(knobs)))
     with contextlib.closing(open_supply(jobs=1)) as supply:
         artifact = supply.fetch(variant)
     if artifact.error:
         raise RuntimeError(f"the kernel did not build: {artifact.error}")
-    return artifact.folder
+    return artifact
 
 
-def compiled(source: Source, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path:
-    """The folder of the source's config for the problem. The first use compiles it into the cache."""
-    return _compiled(arch, problem.spec, tuple((k, str(v)) for k, v in source.config(arch, gpu, problem, sms).items()))
+class Source:
+    """Chooses a config for each problem, and has its kernel. The first use of a config compiles it into the cache."""
+
+    def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
+        """The knobs that it sets. The others take the legal values that are nearest the default."""
+        raise NotImplementedError
+
+    def _artifact(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> Artifact:
+        knobs = tuple((name, str(value)) for name, value in self.config(arch, gpu, problem, sms).items())
+        return _compiled(arch, problem.spec, knobs)
+
+    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Library:
+        """The kernel for a GPU."""
+        artifact = self._artifact(arch, gpu, problem, sms)
+        return Library(artifact.folder / "kernel.so", artifact.signature)
+
+    def folder(self, arch: str, problem: Problem) -> Path:
+        """The kernel for the emulator."""
+        return self._artifact(arch, None, problem, None).folder
 
 
-class Knobs:
+class Knobs(Source):
     def __init__(self, knobs: Mapping[str, object]) -> None:
         self._knobs = knobs
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         return self._knobs
-
-    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path:
-        return compiled(self, arch, gpu, problem, sms) / "kernel.so"
 
 
 @cache
@@ -58,21 +73,17 @@ def _shipped_tables() -> list[Table]:
     return [read_table(path) for path in sorted(shipped("configs").glob("*.json"))]
 
 
-class Shipped(Knobs):
-    """What was measured on this card, or else on another of its architecture, or else the default."""
-
-    def __init__(self) -> None:
-        super().__init__({})
+class Shipped(Source):
+    """Takes what was measured on this card, or else on another of its architecture, or else the default."""
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
-        current = (arch, family_of(arch).source_hash)
-        tables = [table for table in _shipped_tables() if table.gpu and (table.arch, table.source_hash) == current]
+        tables = [table for table in _shipped_tables() if table.gpu and table.arch == arch]
         choices = (table.choose(problem, sms) for table in sorted(tables, key=lambda table: table.gpu != gpu))
         return next((choice.config for choice in choices if choice), {})
 
 
-class Exported:
-    """A table that carries its kernels never compiles."""
+class Exported(Source):
+    """A user's table. One that carries its kernels never compiles for a GPU."""
 
     def __init__(self, table: Table) -> None:
         self.table, self._warned = table, set[str]()
@@ -82,9 +93,8 @@ class Exported:
             raise UsageError(f"{table.path} is of the family {table.family}: export it again --with-kernels")
         for library, digest in {(each.library, each.sha256) for each in table.choices()}:
             if library and not (library.is_file() and sha256(library) == digest):
-                raise UsageError(
-                    f"the kernel {library} is {'damaged: its sha256 differs' if library.exists() else 'missing'}"
-                )
+                trouble = "damaged: its sha256 differs" if library.exists() else "missing"
+                raise UsageError(f"the kernel {library} is {trouble}")
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -98,25 +108,39 @@ class Exported:
         if gpu and gpu != table.gpu:
             where = f"was tuned on the gpu {table.gpu}" if table.gpu else "was ranked by estimates"
             self._warn_once(f"{where}, so its configs may not be the fastest on this {gpu}")
-        now = {"source_hash": family_of(arch).source_hash, "dsl_version": machine.installed("nvidia-cutlass-dsl")}
-        if not table.cpu and (
-            changed := [name for name, value in now.items() if value not in (None, getattr(table, name))]
-        ):
+        if not table.cpu:
+            self._warn_if_stale()
+
+    def _warn_if_stale(self) -> None:
+        table = self.table
+        now = {"source_hash": family_of(table.arch).source_hash, "dsl_version": machine.installed("nvidia-cutlass-dsl")}
+        if changed := [name for name, value in now.items() if value not in (None, getattr(table, name))]:
             self._warn_once(f"has another {changed[0]}: its configs are compiled anew, and its speeds are stale")
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         self.check(arch, gpu)
         return choice.config if (choice := self.table.choose(problem, sms)) else {}
 
-    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Path:
-        if not self.table.cpu:
-            return compiled(self, arch, gpu, problem, sms) / "kernel.so"
+    def _carried(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> Library:
         self.check(arch, gpu)
-        if not ((choice := self.table.choose(problem, sms)) and choice.library):
-            raise UsageError(
-                f"{self.table.path} has no kernel for {problem.spec}: tune such a problem, and export again"
-            )
-        return choice.library
+        choice: Choice | None = self.table.choose(problem, sms)
+        if not (choice and choice.library):
+            advice = "tune such a problem, and export again"
+            raise UsageError(f"{self.table.path} has no kernel for {problem.spec}: {advice}")
+        return Library(choice.library, first_signature(problem.spec))
+
+    def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Library:
+        return self._carried(arch, gpu, problem, sms) if self.table.cpu else super().library(arch, gpu, problem, sms)
+
+    def folder(self, arch: str, problem: Problem) -> Path:
+        """A table carries no PTX, so the config is compiled again. A call that would fail on a GPU is still refused."""
+        if self.table.family:
+            advice = "check its kernels with `tune check --emulate --family`"
+            raise UsageError(f"{self.table.path} is of the family {self.table.family}, and holds no PTX: {advice}")
+        if self.table.cpu:
+            self._carried(arch, None, problem, None)
+            self._warn_if_stale()
+        return super().folder(arch, problem)
 
 
 # An operator's arguments must be plain values, so a source travels as a name.
@@ -128,12 +152,15 @@ def register(exported: Exported) -> str:
     return name
 
 
-def name_of(config: Any) -> str:
-    """torch.compile must be able to follow this."""
+def name_of(config: Any, configs_only: bool = False) -> str:
+    """The name of the source that a call's `config` stands for. torch.compile must be able to follow this.
+
+    With `configs_only`, an export is read as if it carried no kernels.
+    """
     if config is None:
         return ""
     if isinstance(config, str | os.PathLike):
-        return f"file:{config}"
+        return f"{'configs' if configs_only else 'file'}:{config}"
     knobs = config.get("config", config) if isinstance(config, Mapping) else None
     if not isinstance(knobs, Mapping):
         raise ValueError("config must be a dict of knobs, a result, or the path of an export")
@@ -142,7 +169,12 @@ def name_of(config: Any) -> str:
 
 @cache
 def source_named(name: str) -> Source:
-    kind, _, rest = name.partition(":")
-    if kind == "knobs":
+    scheme, _, rest = name.partition(":")
+    if scheme == "knobs":
         return Knobs({knob: value for knob, _, value in (line.partition("=") for line in rest.splitlines())})
-    return Exported(read_table(Path(rest))) if kind == "file" else _LOADED[name] if name else Shipped()
+    if scheme == "file":
+        return Exported(read_table(Path(rest)))
+    if scheme == "configs":
+        table = read_table(Path(rest))
+        return Exported(table if table.family else replace(table, cpu=None))
+    return _LOADED[name] if name else Shipped()

@@ -1,10 +1,11 @@
 """Holds an output against the reference. `allclose` will not do: at 32,768 keys it accepts an output of zeros."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 
-from fmhatune.check.reference import Reference
+from fmhatune.operations.forward.reference import Reference
 from fmhatune.records import Verdict
 
 # How many times a plain kernel's error is allowed. A single row's error scatters more than the tensor's.
@@ -22,7 +23,7 @@ def _where(mask: torch.Tensor) -> str:
     return f"{int(mask.sum())} of {mask.numel()} rows, first at batch {batch}, row {row}, head {head}"
 
 
-def compare_output(o: torch.Tensor, expected: Reference) -> Verdict:
+def _compare_o(o: torch.Tensor, expected: Reference) -> Verdict:
     roundoff = torch.finfo(o.dtype).eps / 2
     errors, sizes = (o - expected.o).norm(dim=-1), expected.o.norm(dim=-1)
     error, size, plain = (float(rows.double().norm()) for rows in (errors, sizes, expected.plain_error))
@@ -36,6 +37,12 @@ def compare_output(o: torch.Tensor, expected: Reference) -> Verdict:
     return Verdict("ok", relative)
 
 
-def lse_complaint(lse: torch.Tensor, expected: Reference) -> str | None:
-    close = torch.isclose(lse.to(expected.lse.dtype), expected.lse, rtol=LSE_RELATIVE, atol=LSE_ABSOLUTE)
-    return None if close.all() else f"LSE is off in {_where(~close.transpose(1, 2))}"
+def compare(outputs: Mapping[str, torch.Tensor], right_answer: Reference) -> Verdict:
+    verdict = _compare_o(outputs["o"], right_answer)
+    if verdict.status != "ok" or "lse" not in outputs:
+        return verdict
+    lse = outputs["lse"].to(right_answer.lse.dtype)
+    close = torch.isclose(lse, right_answer.lse, rtol=LSE_RELATIVE, atol=LSE_ABSOLUTE)
+    if close.all():
+        return verdict
+    return Verdict("wrong", verdict.rel_error, f"LSE is off in {_where(~close.transpose(1, 2))}")

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from fmhatune.build.artifact import read_artifact
 from fmhatune.errors import UsageError
-from fmhatune.runtime.call import Call
+from fmhatune.launch.call import Call, completed, positional
 
 
 def require_cuda_13() -> None:
@@ -35,12 +36,17 @@ def load_function(library: Path) -> Any:
     return tvm_ffi.load_module(str(library))["fwd"]
 
 
+def device_sm_count() -> int:
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
+
+
 class GpuKernel:
-    """Launches on torch's current stream."""
+    """The kernel in an artifact's folder. It launches on torch's current stream."""
 
     def __init__(self, folder: Path) -> None:
-        self._sm_count = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+        self.signature = read_artifact(folder).signature
+        self.sm_count = device_sm_count()
         self._function = load_function(folder / "kernel.so")
 
     def __call__(self, call: Call) -> None:
-        self._function(*call.arguments(self._sm_count))
+        self._function(*positional(self.signature, completed(self.signature, call, self.sm_count)))

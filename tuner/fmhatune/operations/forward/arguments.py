@@ -1,15 +1,16 @@
-"""Checks what a caller gives, and makes a call of it."""
+"""Checks the arguments of an attention call, and turns them into a problem and a kernel's call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 
-from fmhatune.runtime.call import Call, extras_of
-from fmhatune_kernels.problem import Problem
+from fmhatune.launch.call import Call
+from fmhatune_kernels.problem import Problem, checked_flag
 
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _NOT_YET = {
     "dropout": "dropout",
     "dropout_p": "dropout",
@@ -22,7 +23,10 @@ _NOT_YET = {
 
 
 class Options(NamedTuple):
-    """`packing` is a packed batch's count of sequences, and its longest queries and keys."""
+    """A call's arguments that are not tensors.
+
+    `packing` is a packed batch's count of sequences, and its longest queries and keys.
+    """
 
     causal: bool = False
     scale: float | None = None
@@ -33,11 +37,11 @@ class Options(NamedTuple):
 
 
 def refuse(others: dict[str, Any]) -> None:
-    """Other libraries' keywords pass only if they ask for nothing."""
+    """Raises for a keyword that we lack. Other libraries' keywords pass if they ask for nothing."""
     for name, value in others.items():
         if name not in _NOT_YET:
             raise ValueError(f"there is no argument {name!r}")
-        if value is not None and not (isinstance(value, int | float) and value == 0):
+        if value is not None and not (isinstance(value, Real) and value == 0):
             raise ValueError(f"{_NOT_YET[name]} is not supported ({name})")
 
 
@@ -50,60 +54,78 @@ def require_tensors(q: Any, k: Any, v: Any, packed: bool = False) -> None:
 
 
 def packing_of(q: torch.Tensor, starts_q: Any, starts_k: Any, max_q: Any, max_k: Any) -> tuple[int, int, int]:
+    """Checks a packed batch's arguments, and gives `Options.packing`."""
     for starts in (starts_q, starts_k):
         if not (isinstance(starts, torch.Tensor) and starts.dtype in (torch.int32, torch.int64) and starts.ndim == 1):
             raise ValueError("cu_seqlens_q and cu_seqlens_k must be int32 tensors of (sequences + 1,)")
     if not (starts_q.shape == starts_k.shape and starts_q.shape[0] and starts_q.device == starts_k.device == q.device):
         raise ValueError("cu_seqlens_q and cu_seqlens_k must be of one length, and on the device of q")
-    if not all(isinstance(longest, int | torch.SymInt) and longest >= 0 for longest in (max_q, max_k)):
+    if not all(isinstance(longest, int | torch.SymInt | Integral) and longest >= 0 for longest in (max_q, max_k)):
         raise ValueError("max_seqlen_q and max_seqlen_k must be ints of 0 or more")
     return starts_q.shape[0] - 1, max_q, max_k
 
 
-def problem_of(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> Problem:
-    """A packed batch comes as a batch of 1. What is empty counts as 1, so that all the rest is still checked."""
-    if q.dtype not in _DTYPES or not q.dtype == k.dtype == v.dtype:
+def checked_scale(scale: Any) -> float | None:
+    if scale is None:
+        return None
+    if not (isinstance(scale, int | float | Real) and 1e-30 < float(scale) < 1e30):
+        raise ValueError(f"scale must be a finite number over 0, not {scale!r}")
+    return float(scale)
+
+
+def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
+    """The problem of a call. A packed batch comes as a batch of 1.
+
+    A size of 0 counts as 1, so that all the rest is still checked.
+    """
+    q, k, v = inputs["q"], inputs["k"], inputs["v"]
+    if q.dtype not in _DTYPE_NAMES or not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must be all bfloat16 or all float16, not {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}")
     (batch, seq, heads, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
     if not k.shape == v.shape == (batch, seq_k, kv_heads, hd):
         raise ValueError(f"the shapes do not agree: q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}")
-    if not (options.scale is None or (isinstance(options.scale, int | float) and 1e-30 < options.scale < 1e30)):
-        raise ValueError(f"scale must be a finite number over 0, not {options.scale!r}")
+    causal = checked_flag("causal", options.causal)
+    checked_scale(options.scale)
     if options.packing:
         # These only choose a config, so they are held to what the tensors allow.
         batch, max_q, max_k = options.packing
         seq, seq_k = min(seq, max_q), min(seq_k, max_k)
         batch = min(batch, math.ceil(2 * q.shape[1] / max(seq, seq_k, 1)), 2**16)
-    sizes = (hd, max(seq, 1), max(seq_k, 1), max(batch, 1), heads, kv_heads)
-    extras: Any = (options.window, options.softcap, bool(options.packing))
-    return Problem(*sizes, _DTYPES[q.dtype], bool(options.causal), bool(options.lse), *extras)
-
-
-def readable(tensor: torch.Tensor) -> bool:
-    """Whether TMA can follow its strides."""
-    *outer, (_, last) = zip(tensor.shape, tensor.stride(), strict=True)
-    regular = last == 1 and all(size == 1 or (step > 0 and step % 8 == 0) for size, step in outer)
-    return regular and tensor.data_ptr() % 16 == 0
-
-
-def make_call(
-    problem: Problem, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None, *starts: torch.Tensor
-) -> Call:
-    """An input is copied only if TMA cannot read it where it is."""
-    q, k, v = (
-        x.detach() if readable(x) else x.detach().clone(memory_format=torch.contiguous_format) for x in (q, k, v)
+    window: Any = options.window
+    return Problem(
+        hd=hd,
+        seq=max(seq, 1),
+        seq_k=max(seq_k, 1),
+        batch=max(batch, 1),
+        heads=heads,
+        kv_heads=kv_heads,
+        dtype=_DTYPE_NAMES[q.dtype],
+        causal=causal,
+        lse=bool(options.lse),
+        window=window,
+        softcap=options.softcap,
+        varlen=bool(options.packing),
     )
-    lse = q.new_empty((q.shape[0], problem.heads, q.shape[1]) if problem.lse else (1, 1, 1), dtype=torch.float32)
-    extras = extras_of(problem, *(each.to(torch.int32).contiguous() for each in starts))
-    return Call(q, k, v, q.new_empty(q.shape), lse, float(scale or problem.hd**-0.5), problem.lse, None, extras)
+
+
+def scalars_of(problem: Problem, scale: float | None) -> dict[str, Any]:
+    """The scalars of a forward kernel's call. A kernel takes those that its signature names."""
+    left, right = problem.reach
+    return {
+        "scale": float(scale or problem.hd**-0.5),
+        "store_lse": int(problem.lse),
+        "left": left,
+        "right": right,
+        "softcap": problem.softcap or 1.0,
+    }
 
 
 def settle_if_empty(call: Call) -> bool:
-    """With no query or no key there is nothing to launch."""
-    starts = call.extras and call.extras.starts_q
-    if empty := not (call.q.numel() and call.k.numel()) or (starts is not None and len(starts) == 1):
-        call.o.zero_()
-        call.lse.fill_(-math.inf)
+    """Writes the outputs of a call with no query, no key or no sequence, which needs no launch. True if it did."""
+    no_sequence = "starts_q" in call and len(call["starts_q"]) == 1
+    if empty := no_sequence or not (call["q"].numel() and call["k"].numel()):
+        call["o"].zero_()
+        call["lse"].fill_(-math.inf)
     return empty

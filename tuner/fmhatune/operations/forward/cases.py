@@ -1,54 +1,26 @@
-"""The inputs that the gate tries."""
+"""The inputs on which the gate tries a forward kernel."""
 
-import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from fmhatune.runtime.call import Extras, extras_of
+from fmhatune.launch.call import DTYPES
+from fmhatune.operations.forward.arguments import scalars_of
+from fmhatune.operations.operation import Case
 from fmhatune_kernels.problem import Problem, Spec, Window
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SMEM_BYTES, _WIDEST_TILE = 232_448, 256
 
 
-@dataclass(frozen=True)
-class Case:
-    """A small `sm_count` makes a persistent block take several tiles. By default it is the card's.
-
-    `packing` gives a packed batch other lengths than its problem's.
-    """
-
-    name: str
-    problem: Problem
-    sm_count: int | None = None
-    strided: bool = False
-    extreme: bool = False
-    scale: float | None = None
-    packing: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def softmax_scale(self) -> float:
-        return self.scale or float(self.problem.hd**-0.5)
-
-    @property
-    def starts(self) -> list[list[int]]:
-        """Of a packed batch's queries, and of its keys."""
-        sides = zip(*(self.packing or self.problem.lengths), strict=True) if self.problem.varlen else ()
-        return [list(itertools.accumulate(lengths, initial=0)) for lengths in sides]
-
-    def extras(self, device: torch.device) -> Extras | None:
-        return extras_of(self.problem, *(torch.tensor(each, dtype=torch.int32, device=device) for each in self.starts))
-
-
 def problem_for(spec: Spec, seq: int, seq_k: int, window: Window, softcap: float) -> Problem:
-    """With the window and the cap only if the kernel has them."""
+    """A problem of one head that the spec's kernels take. It has the window and the cap only if the spec does."""
     extras = (window if spec.window else None, softcap if spec.softcap else None, spec.varlen)
     return Problem(spec.hd, seq, seq_k, 1, 1, 1, spec.dtype, spec.causal, True, *extras)
 
 
 def hard_cases(spec: Spec) -> list[Case]:
-    """Small enough for the emulator. No length is a multiple of a tile."""
+    """Cases that are small enough for the emulator. No length is a multiple of a tile."""
     # More keys than shared memory can hold, so that the deepest pipeline wraps within a tile.
     wrapping = _SMEM_BYTES // (4 * spec.usual_hd) + _WIDEST_TILE + 7
     grouped = replace(problem_for(spec, 77, 141, (37, 5), 1.5), batch=2, heads=4, kv_heads=2)
@@ -68,19 +40,29 @@ def hard_cases(spec: Spec) -> list[Case]:
     return cases
 
 
-def make_inputs(case: Case, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
-    problem, generator = case.problem, torch.Generator(device).manual_seed(seed)
-    sizes = [(1, each[-1]) for each in case.starts] or [(problem.batch, problem.seq), (problem.batch, problem.seq_k)]
-    queries, keys = (*sizes[0], problem.heads, problem.hd), (*sizes[1], problem.kv_heads, problem.hd)
-    dtype = DTYPES[problem.dtype]
-    q, k, v = (torch.randn(shape, generator=generator, device=device, dtype=dtype) for shape in (queries, keys, keys))
+def make_call(case: Case, device: torch.device) -> dict[str, Any]:
+    """Seeded random inputs for the case, and its scalars."""
+    problem, generator = case.problem, torch.Generator(device).manual_seed(0)
+    totals = [(1, starts[-1]) for starts in case.starts]
+    queries, keys = totals or [(problem.batch, problem.seq), (problem.batch, problem.seq_k)]
+    shapes = {
+        "q": (*queries, problem.heads, problem.hd),
+        "k": (*keys, problem.kv_heads, problem.hd),
+        "v": (*keys, problem.kv_heads, problem.spec.head_size_v),
+    }
+    inputs = {
+        name: torch.randn(shape, generator=generator, device=device, dtype=DTYPES[problem.dtype])
+        for name, shape in shapes.items()
+    }
     if case.extreme:
-        _make_extreme(q.round_(), k.round_())
-    return [q, k, v]
+        _make_extreme(inputs["q"].round_(), inputs["k"].round_())
+    for name, starts in zip(("starts_q", "starts_k"), case.starts, strict=False):
+        inputs[name] = torch.tensor(starts, dtype=torch.int32, device=device)
+    return {**inputs, **scalars_of(problem, case.scale), "sm_count": case.sm_count}
 
 
 def _make_extreme(q: torch.Tensor, k: torch.Tensor) -> None:
-    """Scores that climb or fall along the keys, gently or steeply, around 0 and ±32,768.
+    """Changes Q and K so that scores climb or fall along the keys, gently or steeply, around 0 and ±32,768.
 
     All are whole numbers before scaling, so float32 holds them exactly and rounding cannot be blamed.
     """

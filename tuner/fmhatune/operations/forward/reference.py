@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
+from fmhatune.launch.call import Call
+from fmhatune.operations.operation import Case
+
 _CHUNK_SCORES = 2**26
+_FLOAT64_UP_TO = 2**24  # scores
 
 
 @dataclass(frozen=True)
 class Reference:
-    """`plain_error` is, for each row, how far from `o` a correct kernel lands that rounds P and O to 16 bits."""
+    """The right O and LSE. `plain_error` is each row's error in a correct kernel that rounds P and O to 16 bits."""
 
     o: torch.Tensor
     lse: torch.Tensor
@@ -39,7 +43,7 @@ def reference(
     softcap: float | None = None,
 ) -> Reference:
     (batch, seq, heads, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
-    o = q.new_zeros(q.shape, dtype=precision)
+    o = q.new_zeros((batch, seq, heads, v.shape[-1]), dtype=precision)
     lse = q.new_full((batch, heads, seq), -torch.inf, dtype=precision)
     plain_error = q.new_zeros((batch, seq, heads), dtype=precision)
     if not (seq and seq_k):
@@ -58,19 +62,35 @@ def reference(
             scores.masked_fill_(key > faced_key[rows, None] + (0 if causal else right), -torch.inf)
         if left >= 0:
             scores.masked_fill_(key < faced_key[rows, None] - left, -torch.inf)
-        peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
-        weights = scores.sub_(peak).exp_()
-        total = weights.sum(-1, keepdim=True)
-        divisor = total.clamp(min=1)  # Only a row that sees no key has less.
-        exact = weights @ values / divisor
-        plain = (weights.to(q.dtype).to(precision) @ values / divisor).to(q.dtype)
+        row_max = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
+        p = scores.sub_(row_max).exp_()
+        row_sum = p.sum(-1, keepdim=True)
+        divisor = row_sum.clamp(min=1)  # Only a row that sees no key has less.
+        exact = p @ values / divisor
+        plain = (p.to(q.dtype).to(precision) @ values / divisor).to(q.dtype)
         o[b, rows, h] = exact.transpose(1, 2)
-        lse[b, h, rows] = (peak + total.log()).squeeze(-1)
+        lse[b, h, rows] = (row_max + row_sum.log()).squeeze(-1)
         plain_error[b, rows, h] = (plain - exact).norm(dim=-1).transpose(1, 2)
     return Reference(o, lse, plain_error)
 
 
-def end_to_end(parts: Sequence[Reference]) -> Reference:
-    """That of a packed batch, from those of its sequences."""
-    o, lse, plain_error = zip(*((part.o, part.lse, part.plain_error) for part in parts), strict=True)
+def _packed(sequences: Sequence[Reference]) -> Reference:
+    o, lse, plain_error = zip(*((each.o, each.lse, each.plain_error) for each in sequences), strict=True)
     return Reference(torch.cat(o, 1), torch.cat(lse, 2), torch.cat(plain_error, 1))
+
+
+def right_answer(case: Case, call: Call) -> Reference:
+    """The reference for a case of the gate: in float64 if it is small, and sequence by sequence if it is packed."""
+    problem = case.problem
+    small = problem.batch * problem.heads * problem.seq * problem.seq_k <= _FLOAT64_UP_TO
+    precision = torch.float64 if small else torch.float32
+
+    def answer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
+        scale, window, softcap = call["scale"], problem.window, problem.softcap
+        return reference(q, k, v, problem.causal, scale, precision, window=window, softcap=softcap)
+
+    if not problem.varlen:
+        return answer(call["q"], call["k"], call["v"])
+    queries, keys = case.starts
+    parts = (call[name].tensor_split(starts[1:-1], 1) for name, starts in (("q", queries), ("k", keys), ("v", keys)))
+    return _packed([answer(*sequence) for sequence in zip(*parts, strict=True)])

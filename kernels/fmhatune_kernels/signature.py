@@ -1,0 +1,88 @@
+"""The arguments of a kernel, by name and role. It is plain data, which artifacts and exports record."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from fmhatune_kernels.problem import Spec
+
+Role = Literal["input", "output", "workspace", "scalar", "unused"]
+Size = int | str
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One argument of a kernel's entry point.
+
+    An input is only read. Every element of an output is written. A workspace holds nothing before a call, and its
+    contents mean nothing after it. An unused argument is always None.
+
+    A size in `shape` is a number that is compiled in, or a name. Sizes of one name are equal, and a scalar's name
+    stands for its value. A tensor's last stride is 1. If it is `aligned`, its address and its other strides are
+    multiples of 16 bytes, as TMA needs. An output with a `condition` is touched only if that scalar is not 0, and may
+    have any shape otherwise.
+    """
+
+    name: str
+    role: Role
+    dtype: str = "int32"
+    shape: tuple[Size, ...] = ()
+    aligned: bool = False
+    condition: str | None = None
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.role in ("input", "output", "workspace")
+
+
+Signature = tuple[Argument, ...]
+
+
+def with_role(signature: Signature, *roles: Role) -> Signature:
+    return tuple(argument for argument in signature if argument.role in roles)
+
+
+def signature_to_json(signature: Signature) -> list[dict[str, Any]]:
+    return [{**asdict(argument), "shape": list(argument.shape)} for argument in signature]
+
+
+def signature_from_json(recorded: Iterable[dict[str, Any]] | None, spec: Spec) -> Signature:
+    """Reads a recorded signature. Files of the first release have none, and their kernels take `first_signature`."""
+    if recorded is None:
+        return first_signature(spec)
+    return tuple(Argument(**{**entry, "shape": tuple(entry["shape"])}) for entry in recorded)
+
+
+def first_signature(spec: Spec) -> Signature:
+    """The forward kernel's arguments in the first release. Deployed kernels take exactly these, so they are fixed."""
+    plain = (
+        Argument("q", "input", spec.dtype, ("batch", "seq", "heads", spec.hd), aligned=True),
+        Argument("k", "input", spec.dtype, ("batch", "seq_k", "kv_heads", spec.hd), aligned=True),
+        Argument("v", "input", spec.dtype, ("batch", "seq_k", "kv_heads", spec.head_size_v), aligned=True),
+        Argument("o", "output", spec.dtype, ("batch", "seq", "heads", spec.head_size_v), aligned=True),
+        Argument("lse", "output", "float32", ("batch", "heads", "seq"), condition="store_lse"),
+        Argument("scale", "scalar", "float32"),
+        Argument("store_lse", "scalar"),
+        Argument("sm_count", "scalar"),
+    )
+    if not spec.has_extras:
+        return plain
+    starts = (
+        Argument(name, "input", "int32", ("starts",)) if spec.varlen else Argument(name, "unused")
+        for name in ("starts_q", "starts_k")
+    )
+    window = (Argument("left", "scalar"), Argument("right", "scalar"))
+    return (*plain, *window, Argument("softcap", "scalar", "float32"), *starts)
+
+
+def forward_signature(spec: Spec) -> Signature:
+    """The forward kernel's arguments today. A feature that needs one more appends it here."""
+    return first_signature(spec)
+
+
+_BY_OPERATION = {"forward": forward_signature}
+
+
+def signature_of(spec: Spec) -> Signature:
+    """The arguments that every kernel of the spec takes. A family's workspace comes after them."""
+    return _BY_OPERATION[spec.operation](spec)

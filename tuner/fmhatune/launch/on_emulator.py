@@ -1,0 +1,54 @@
+"""Runs a compiled kernel on CPU tensors, in the emulator."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import fmhatune.emulator as emulator
+from fmhatune.build.artifact import read_artifact
+from fmhatune.launch.call import Call, Fault, completed, positional
+from fmhatune.records import Status
+
+SM_COUNT = 4  # Few, so that persistent CTAs take several tiles of a small problem.
+_STATUS: dict[str, Status] = {
+    "deadlock": "timeout",
+    "step_limit": "timeout",
+    "misaligned": "crashed",
+    "invalid": "crashed",
+    "bounds": "crashed",
+    "trap": "crashed",
+    "unsupported": "crashed",
+}
+
+
+class EmulatedKernel:
+    """The kernel in an artifact's folder. Each launch takes the next seed, so runs order their warps differently."""
+
+    sm_count = SM_COUNT
+
+    def __init__(self, folder: Path, seed: int = 0, strict: bool = True) -> None:
+        self.signature = read_artifact(folder).signature
+        self._folder, self._seed, self._strict = folder, seed, strict
+        self.outcomes: list[emulator.Outcome] = []
+
+    def launches(self, call: Call) -> list[emulator.Launch]:
+        """The launches that the kernel's host code makes for the call, in order. None has run."""
+        return self._capture(positional(self.signature, completed(self.signature, call, self.sm_count)))
+
+    def __call__(self, call: Call) -> None:
+        self._run(self.launches(call))
+
+    def entry_point(self, *arguments: Any) -> None:
+        """Takes what the compiled entry point takes on a GPU."""
+        self._run(self._capture(arguments))
+
+    def _capture(self, arguments: Sequence[Any]) -> list[emulator.Launch]:
+        names = [argument.name for argument in self.signature if argument.is_tensor]
+        return [emulator.capture(self._folder, arguments, names)]
+
+    def _run(self, launches: Sequence[emulator.Launch]) -> None:
+        for launch in launches:
+            outcome = emulator.run(launch, seed=self._seed + len(self.outcomes), strict=self._strict)
+            self.outcomes.append(outcome)
+            for finding in outcome.findings:
+                raise Fault(_STATUS.get(finding.kind, "wrong"), f"{finding.kind}: {finding.message}")

@@ -1,0 +1,11 @@
+"""The operations that kernels perform. Everything else in the tuner reaches one through `operation_of`."""
+
+from fmhatune.operations.forward import FORWARD
+from fmhatune.operations.operation import Operation
+from fmhatune_kernels.problem import Spec
+
+_OPERATIONS = {operation.name: operation for operation in (FORWARD,)}
+
+
+def operation_of(spec: Spec) -> Operation:
+    return _OPERATIONS[spec.operation]
