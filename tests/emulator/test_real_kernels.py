@@ -1,6 +1,10 @@
 """Kernels that others wrote, and the capture of launches from real host code."""
 
+import os
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,3 +90,26 @@ def test_the_host_code_refuses_wrong_arguments(capture, tmp_path):
         capture(q, k, v, o, names="q")
     with pytest.raises(ValueError, match="cannot read"):
         emulator.capture(tmp_path, [], [])
+
+
+def test_host_code_may_launch_several_kernels_on_8_bit_tensors(tmp_path):
+    settings = os.environ | {"CUTE_DSL_ARCH": "sm_100a", "CUTE_DSL_KEEP": "ptx"}
+    program = Path(__file__).with_name("several_kernels.py")
+    subprocess.run([sys.executable, program], cwd=tmp_path, env=settings, check=True)
+    source = torch.linspace(-4, 4, 32).to(torch.float8_e4m3fn)
+    tensors = {"x": torch.zeros(32), "total": torch.zeros(32), "source": source, "copy": torch.zeros(32).byte()}
+    launches = emulator.capture_all(tmp_path, list(tensors.values()), list(tensors))
+    assert [(launch.block[0], len(launch.params)) for launch in launches] == [(32, 2), (32, 4), (16, 4)]
+    for launch in launches:
+        assert launch.ptx.count("\n") == (tmp_path / "kernel.ptx").read_text().count("\n")
+        emulator.save_launch(launch, tmp_path / "last")
+        assert emulator.run(launch).findings == []
+    assert tensors["total"].tolist() == [6] * 16 + [3] * 16
+    assert torch.equal(tensors["copy"], source.view(torch.uint8))
+
+    last = emulator.load_launch(tmp_path / "last")
+    assert emulator.run(last).findings == []
+    assert torch.equal(last.tensor("total"), tensors["total"])
+    assert torch.equal(last.tensor("source").float(), source.float())
+    with pytest.raises(ValueError, match="made 3 launches, not one"):
+        emulator.capture(tmp_path, list(tensors.values()), list(tensors))

@@ -1,6 +1,6 @@
 """Runs PTX for Hopper and Blackwell on a CPU, and looks for deadlocks, races and bad accesses. See docs/emulator.md."""
 
-from fmhatune.emulator.capture import capture
+from fmhatune.emulator.capture import capture, capture_all
 from fmhatune.emulator.core import STEP_LIMIT, run
 from fmhatune.emulator.folder import load_launch, save_launch
 from fmhatune.emulator.launch import Buffer, Launch
@@ -14,6 +14,7 @@ __all__ = [
     "Launch",
     "Outcome",
     "capture",
+    "capture_all",
     "load_launch",
     "run",
     "save_launch",

@@ -1,27 +1,35 @@
-"""Gets a launch by running a built kernel's own host code against stand-ins for CUDA."""
+"""Gets launches by running a built kernel's own host code against stand-ins for CUDA."""
 
 import ctypes
-import re
 import tempfile
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from functools import lru_cache
 from pathlib import Path
 from struct import pack, unpack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fmhatune.emulator.entries import isolate_entry, parameter_sizes
 from fmhatune.emulator.launch import Buffer, Launch
 from fmhatune.emulator.toolchain import cached, compile_into, cxx_compiler
 from fmhatune.errors import UsageError
 
 _HOST = Path(__file__).with_name("host.c")
-_PARAM = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.[a-z]+(\d+)\s[^,)\[]*(?:\[(\d+)\])?")
 
 # The numbers of DLPack's and tvm-ffi's C interfaces.
 _CUDA_DEVICE = 2
 _NONE, _INT, _BOOL, _FLOAT, _TENSOR, _ARRAY = 0, 1, 2, 3, 7, 71
+_TYPE_CODES = {
+    **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), 0),
+    **dict.fromkeys((torch.uint8, torch.uint16, torch.uint32, torch.uint64), 1),
+    **dict.fromkeys((torch.float16, torch.float32, torch.float64), 2),
+    torch.bfloat16: 4,
+    torch.bool: 6,
+    torch.float8_e4m3fn: 10,
+    torch.float8_e5m2: 12,
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -47,17 +55,13 @@ class _Array(ctypes.Structure):
     _fields_ = (("header", c_uint64 * 3), ("items", POINTER(_Value)), ("size", c_int64), ("capacity", c_int64))
 
 
-_Launched = ctypes.CFUNCTYPE(None, *[POINTER(c_uint32)] * 3, c_uint64, POINTER(c_void_p))
+_Launched = ctypes.CFUNCTYPE(None, c_char_p, *[POINTER(c_uint32)] * 3, c_uint64, POINTER(c_void_p))
 
 
 def _type_code(dtype: torch.dtype) -> int:
-    if dtype in (torch.float16, torch.float32, torch.float64):
-        return 2
-    if dtype.is_floating_point or dtype.is_complex:
-        if dtype != torch.bfloat16:
-            raise UsageError(f"the emulator cannot pass a tensor of {dtype}")
-        return 4
-    return 6 if dtype == torch.bool else 0 if dtype.is_signed else 1
+    if dtype not in _TYPE_CODES:
+        raise UsageError(f"the emulator cannot pass a tensor of {dtype}")
+    return _TYPE_CODES[dtype]
 
 
 class _Arguments:
@@ -110,35 +114,57 @@ def _host(code: bytes) -> ctypes.CDLL:
     return host
 
 
-def _param_sizes(ptx: str) -> list[int]:
-    header = ptx.partition(".entry")[2].partition(")")[0]
-    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAM.findall(header)]
+class _RawLaunch(NamedTuple):
+    """A launch as the host code gives it to CUDA. `params` points into the host code's stack."""
+
+    kernel: bytes
+    grid: Any
+    block: Any
+    cluster: Any
+    smem: int
+    params: Any
+
+    def complete(self, module: str, buffers: tuple[Buffer, ...]) -> Launch | None:
+        """The launch with its own PTX and a copy of its parameters, or None if the module lacks its kernel."""
+        ptx = isolate_entry(module, self.kernel.decode(errors="replace"))
+        if ptx is None:
+            return None
+        params = tuple(ctypes.string_at(self.params[n], size) for n, size in enumerate(parameter_sizes(ptx)))
+        grid, block, cluster = (tuple(sizes[:3]) for sizes in (self.grid, self.block, self.cluster))
+        return Launch(ptx, grid, block, cluster, self.smem, params, buffers)
 
 
-def capture(folder: Path, arguments: Sequence[Any], names: Sequence[str]) -> Launch:
-    """The launch that `fwd` in the folder's kernel.o makes for these arguments. Its buffers alias the tensors.
+def capture_all(folder: Path, arguments: Sequence[Any], names: Sequence[str]) -> list[Launch]:
+    """The launches that `fwd` in the folder's kernel.o makes for these arguments, in order. None of them has run.
 
-    `names` names the tensors among the arguments, in order. The host code runs natively, so trust it as you would any
+    `names` names the tensors among the arguments, in order. Every launch has all of them as its buffers, which alias
+    the tensors, and holds the PTX of its own kernel alone. The host code runs natively, so trust it as you would any
     library. Raises ValueError if it refuses the arguments.
     """
     try:
-        ptx, code = (folder / "kernel.ptx").read_text().rstrip("\0"), (folder / "kernel.o").read_bytes()
+        module, code = (folder / "kernel.ptx").read_text().rstrip("\0"), (folder / "kernel.o").read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     packed = _Arguments(arguments)
     if len(names) != len(packed.tensors) or len(set(names)) != len(names):
         raise UsageError(f"{len(packed.tensors)} tensors need as many distinct names, not {list(names)}")
     buffers = tuple(Buffer(name, tensor.data_ptr(), tensor) for name, tensor in zip(names, packed.tensors, strict=True))
-    sizes = _param_sizes(ptx)
-    launches: list[Launch] = []
+    launches: list[Launch | None] = []
 
-    def launched(grid: Any, block: Any, cluster: Any, smem: int, params: Any) -> None:
-        values = tuple(ctypes.string_at(params[n], size) for n, size in enumerate(sizes))
-        launches.append(Launch(ptx, tuple(grid[:3]), tuple(block[:3]), tuple(cluster[:3]), smem, values, buffers))
+    def launched(*fields: Any) -> None:
+        launches.append(_RawLaunch(*fields).complete(module, buffers))
 
     refusal = _host(code).call_host(packed.packed, len(arguments), _Launched(launched))
     if refusal is not None:
         raise UsageError(f"the kernel refuses its arguments: {' '.join(refusal.decode(errors='replace').split())}")
+    if None in launches:
+        raise UsageError(f"kernel.o in {folder} launches a kernel that kernel.ptx does not hold")
+    return [launch for launch in launches if launch]
+
+
+def capture(folder: Path, arguments: Sequence[Any], names: Sequence[str]) -> Launch:
+    """As `capture_all`, for host code that makes exactly one launch."""
+    launches = capture_all(folder, arguments, names)
     if len(launches) != 1:
         raise UsageError(f"the host code made {len(launches)} launches, not one")
     return launches[0]

@@ -23,7 +23,7 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Named from Python 3.13; 
 _DTYPES = {
     name: getattr(torch, name)
     for name in (
-        *("bfloat16", "float16", "float32", "float64", "bool"),
+        *("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "bool"),
         *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     )
 }

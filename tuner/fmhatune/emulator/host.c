@@ -1,4 +1,4 @@
-/* Stands in for the CUDA runtime and tvm-ffi under a kernel's host code, and hands its launch to Python. */
+/* Stands in for the CUDA runtime and tvm-ffi under a kernel's host code, and hands its launches to Python. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -19,7 +19,8 @@ struct Config {
   uint32_t attribute_count;
 };
 
-typedef void (*Launched)(const uint32_t* grid, const uint32_t* block, const uint32_t* cluster, uint64_t shared, void** params);
+typedef void (*Launched)(const char* kernel, const uint32_t* grid, const uint32_t* block, const uint32_t* cluster,
+                         uint64_t shared, void** params);
 
 static _Thread_local Launched launched;
 static _Thread_local char error[1024];
@@ -34,12 +35,25 @@ EXPORT const char* call_host(const void* arguments, int32_t count, Launched on_l
   return __tvm_ffi_fwd(0, arguments, count, result) ? error : 0;
 }
 
-int _cudaLaunchKernelEx(const struct Config* config, void* kernel, void** params) {
+int _cudaLaunchKernelEx(const struct Config* config, const char* kernel, void** params) {
   uint32_t cluster[3] = {1, 1, 1};
   for (uint32_t n = 0; n < config->attribute_count; n++)
     if (config->attributes[n].id == CLUSTER_DIMENSION) memcpy(cluster, config->attributes[n].value, sizeof cluster);
-  launched(config->grid, config->block, cluster, config->shared, params);
+  launched(kernel, config->grid, config->block, cluster, config->shared, params);
   return 0;
+}
+
+/* A kernel's handle is its name. The host code asks for each handle once, and keeps it. */
+int _cudaLibraryGetKernel(const char** kernel, void* library, const char* name) {
+  *kernel = strdup(name);
+  return 0;
+}
+
+int cuda_dialect_init_library_once(void** library, void* load_binary, int (*get_kernels)(void** library, int device)) {
+  if (*library) return 0;
+  int status = get_kernels(library, 0);
+  *library = library; /* Any pointer will do to say that it is loaded. */
+  return status;
 }
 
 void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message) { snprintf(error, sizeof error, "%s", message); }
@@ -63,10 +77,8 @@ int _cudaGetDevice(int* device) { return *device = 0; }
 
 /* No module is loaded, so the rest have nothing to do. */
 void* TVMFFIEnvGetStream(int32_t device_type, int32_t device) { return 0; }
-int cuda_dialect_init_library_once(void) { return 0; }
 void cuda_dialect_unload_library_once(void) {}
 int _cudaSetDevice(void) { return 0; }
 int _cudaFuncSetAttribute(void) { return 0; }
 int _cudaKernelSetAttributeForDevice(void) { return 0; }
-int _cudaLibraryGetKernel(void) { return 0; }
 int _cudaLibraryLoadData(void) { return 0; }

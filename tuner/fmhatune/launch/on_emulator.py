@@ -44,7 +44,7 @@ class EmulatedKernel:
 
     def _capture(self, arguments: Sequence[Any]) -> list[emulator.Launch]:
         names = [argument.name for argument in self.signature if argument.is_tensor]
-        return [emulator.capture(self._folder, arguments, names)]
+        return emulator.capture_all(self._folder, arguments, names)
 
     def _run(self, launches: Sequence[emulator.Launch]) -> None:
         for launch in launches:
