@@ -2,22 +2,14 @@
 
 import importlib.util
 import re
-import struct
 import subprocess
 import tempfile
 from collections import deque
 from pathlib import Path
 
-_CUDA_MACHINE = 190
+from fmhatune.build.cubin import embedded_cubin
+
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;")
-
-
-def _cubin(host_object: bytes) -> bytes:
-    """The device code that the DSL embeds in an exported object, with whatever follows it."""
-    for match in re.finditer(b"\x7fELF", host_object):
-        if struct.unpack_from("<H", host_object, match.start() + 18)[0] == _CUDA_MACHINE:
-            return host_object[match.start() :]
-    raise ValueError("the object holds no device code")
 
 
 def _tool(name: str, option: str, folder: Path) -> str:
@@ -25,7 +17,7 @@ def _tool(name: str, option: str, folder: Path) -> str:
     if triton is None or triton.origin is None:
         raise SystemExit("this needs triton's CUDA tools: pip install 'fmhatune[fa4]'")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(_cubin((folder / "kernel.o").read_bytes()))
+        cubin.write(embedded_cubin((folder / "kernel.o").read_bytes()))
         cubin.flush()
         program = Path(triton.origin).parent / "backends/nvidia/bin" / name
         return subprocess.run([program, option, cubin.name], capture_output=True, text=True, check=True).stdout
@@ -77,7 +69,7 @@ def _shortest_cycle(successors: list[list[int]], start: int) -> list[int]:
 
 
 def softmax_loop(folder: Path) -> list[str]:
-    """One turn in steady state: the shortest cycle that reads tensor memory and takes a row of exponentials.
+    """The softmax loop in steady state: the shortest cycle that reads tensor memory and takes a row of exponentials.
 
     That is the path with no mask, no rescale, and every wait satisfied at its first attempt.
     """

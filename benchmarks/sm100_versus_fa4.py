@@ -2,9 +2,9 @@
 
     python benchmarks/sm100_versus_fa4.py
 
-These are counts, not timings, and need no GPU. Instructions are one warp's turn of the softmax loop in the SASS.
+These are counts, not timings, and need no GPU. Instructions are one warp's pass through the softmax loop in the SASS.
 Exponentials and shared-memory bytes are the emulator's counts for a longer run less those for a shorter one, which
-leaves out what is done once for each tile of queries. Exits 1 if a default with P in tensor memory spills, or passes
+leaves out what is done once for each work tile. Exits 1 if a default with P in tensor memory spills, or passes
 1.05 times the peer on any count.
 """
 
@@ -53,7 +53,7 @@ def _totals(folder: Path, arguments: Arguments, problem: Problem, keys: int) -> 
 def measure(folder: Path, arguments: Arguments, problem: Problem) -> Work:
     loop = softmax_loop(folder)
     if sum(opcode(line) == "LDTM.x32" for line in loop) * 32 != _TILE:
-        raise SystemExit(f"a turn of the softmax loop in {folder} is not one tile of {_TILE} keys")
+        raise SystemExit(f"a pass through the softmax loop in {folder} is not one tile of {_TILE} keys")
     short, long = (_totals(folder, arguments, problem, keys) for keys in _KEYS)
     tiles = _QUERIES * (_KEYS[1] - _KEYS[0]) / _TILE**2
     work = Work(len(loop), *((long[unit] - short[unit]) / tiles for unit in ("exp", "shared_bytes")))

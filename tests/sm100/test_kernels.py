@@ -78,14 +78,14 @@ def test_known_answers(compiler, case, p_path):
 
 
 def test_the_two_paths_take_p_from_different_memories(compiler):
-    """A product's A operand is `[address]` in tensor memory, or a descriptor of shared memory."""
+    """A GEMM's A operand is `[address]` in tensor memory, or a descriptor of shared memory."""
     in_tmem, in_smem = (ptx(compiler, changed(default("sm100", 64), p_path=path)) for path in ("tmem", "smem"))
 
     def sources(text):
         operands = re.findall(r"tcgen05\.mma\S*\s+\[[^\]]+\],\s*(\S)", text)
         return operands.count("["), len(operands) - operands.count("[")
 
-    # Two tiles, each with 4 instructions for Q K' and 8 for P V.
+    # Two Q stages, each with 4 instructions for Q K' and 8 for P V.
     assert (sources(in_tmem), sources(in_smem)) == ((16, 8), (0, 24))
     # A row of P is four stores of 16 words, or 16 vector stores. The softmax loop is there with and without the mask.
     assert [text.count("tcgen05.st.sync.aligned.32x32b.x16") for text in (in_tmem, in_smem)] == [2 * 4, 0]

@@ -43,7 +43,7 @@ def test_many_configs_are_legal_on_each_path(hd, least):
         ({"tile_n": 256}, r"tensor memory: the buffers do not fit \(needs 640 of 512 columns"),
         ({"hd": 128, "p_buffers": 2}, "tensor memory: P must overlap S"),
         ({"kv_stages": 6}, r"shared memory: the buffers do not fit \(needs 247\d{3} of 232448 bytes"),
-        ({"tile_m": 128}, "each softmax warpgroup needs a tile"),
+        ({"tile_m": 128}, "each softmax warpgroup needs a Q stage"),
         ({"schedule": "longest_first"}, "only under a causal mask"),
     ],
 )
@@ -58,15 +58,15 @@ def test_regions_that_overlap_are_refused():
 
 
 def test_p_lies_inside_s_only_when_there_is_no_other_room():
-    assert (plan(64).p_in_s, plan(64).columns("P").start, plan(64).scores_run_ahead) == (False, 384, True)
-    assert (plan(128).p_in_s, plan(128).columns("P").start, plan(128).scores_run_ahead) == (True, 256, False)
+    assert (plan(64).p_in_s, plan(64).tmem_region("P").start, plan(64).qk_runs_ahead) == (False, 384, True)
+    assert (plan(128).p_in_s, plan(128).tmem_region("P").start, plan(128).qk_runs_ahead) == (True, 256, False)
 
 
 def test_no_column_has_two_owners_but_p_inside_its_own_s():
     for legal in legal_plans(300):
         buffers = {}
         for name in "OSP":
-            region = legal.columns(name)
+            region = legal.tmem_region(name)
             for index in range(region.copies):
                 start = region.start + index * region.pitch
                 buffers[name, index] = set(range(start, start + region.size))
@@ -78,7 +78,9 @@ def test_no_column_has_two_owners_but_p_inside_its_own_s():
 
 def test_tiles_in_shared_memory_keep_the_period_of_the_swizzle():
     for legal in legal_plans(300):
-        assert all(legal.bytes(name).start % 1024 == legal.bytes(name).pitch % 1024 == 0 for name in "KVQPO")
+        assert all(
+            legal.smem_region(name).start % 1024 == legal.smem_region(name).pitch % 1024 == 0 for name in "KVQPO"
+        )
 
 
 def test_roles_take_no_more_registers_than_the_launch_has():
@@ -87,7 +89,7 @@ def test_roles_take_no_more_registers_than_the_launch_has():
         counts = [legal.config.softmax_registers] * legal.softmax_warpgroups + [legal.issue_registers]
         counts += [legal.correction_registers] * legal.has_correction
         assert all(count % 8 == 0 and 24 <= count <= 256 for count in counts)
-        assert sum(counts) <= legal.warpgroups * legal.launch_registers <= 512 // legal.max_blocks_per_sm
+        assert sum(counts) <= legal.warpgroups * legal.launch_registers <= 512 // legal.max_ctas_per_sm
 
 
 @pytest.mark.parametrize("hd", [64, 128])

@@ -60,11 +60,11 @@ def test_each_knob_changes_the_code(compiler, knob):
     assert instructions(base) != instructions(other)
 
 
-@pytest.mark.parametrize(("tiles", "heads", "blocks"), [*itertools.product((1, 4, 5), (1, 3, 8), (2, 5)), (9, 2, 1)])
-def test_persistent_blocks_leave_out_no_causal_tile(compiler, tiles, heads, blocks):
+@pytest.mark.parametrize(("tiles", "heads", "sms"), [*itertools.product((1, 4, 5), (1, 3, 8), (2, 5)), (9, 2, 1)])
+def test_persistent_ctas_leave_out_no_causal_tile(compiler, tiles, heads, sms):
     variant = default("sm90", 64, causal=True)
     seq = tiles * variant.config["tile_m"] - 70
-    case = Case("dealt", Problem.of(64, seq, batch=1, heads=heads, causal=True), blocks)
+    case = Case("balanced", Problem.of(64, seq, batch=1, heads=heads, causal=True), sms)
     assert judged(compiler.fetch(variant), case) == ("ok", None)
 
 
@@ -77,10 +77,10 @@ def test_square_tiles_cover_a_ragged_sequence_wherever_they_start(compiler, seq,
 
 
 @pytest.mark.parametrize(("hd", "tile_m", "tile_n"), [(128, 128, 128), (64, 256, 48)])
-def test_weights_worked_out_early_pass_the_gate_and_keep_a_nan_to_its_row(compiler, hd, tile_m, tile_n):
+def test_exponentiating_early_passes_the_gate_and_keeps_a_nan_to_its_row(compiler, hd, tile_m, tile_n):
     variant = default("sm90", hd)
     config = {**variant.config, "tile_m": tile_m, "tile_n": tile_n, "kv_stages": 2, "thread_layout": "2wg_pingpong"}
-    assert FAMILY.plan(variant.spec, config).weighs_early
+    assert FAMILY.plan(variant.spec, config).exponentiates_early
     folder = compiler.fetch(Variant("sm90", variant.spec, config)).folder
     verdict = check(folder, variant.spec)
     assert (verdict.status, verdict.detail) == ("ok", None)

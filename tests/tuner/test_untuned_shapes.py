@@ -14,8 +14,7 @@ from fmhatune.records import Standing
 from fmhatune.store.cover import cover, regrets
 from fmhatune.suites import SUITES
 from fmhatune.table import read_table
-from fmhatune_kernels.device.overhang import overhang
-from fmhatune_kernels.device.pairing import paired_heads
+from fmhatune_kernels.device.tile_order import overhang, paired_heads
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
 

@@ -1,4 +1,4 @@
-"""How much of a problem falls to each thread block, as the kernels' scheduler deals out its tiles."""
+"""The work distribution: how much of a problem falls to each CTA, in the kernels' own tile order."""
 
 import math
 from dataclasses import replace
@@ -7,62 +7,74 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from fmhatune_kernels.device.overhang import overhang
-from fmhatune_kernels.device.pairing import cached_kv_heads, paired_heads
+from fmhatune_kernels.device.tile_order import IntegerOps, TileOrder, overhang, scheduler_params
 from fmhatune_kernels.problem import Problem
 
-# The last axis counts steps (blocks of keys), the steps among those that are masked or first in a tile, tiles, and
-# their rows that lie past the sequence's end.
+# The last axis has four counts: steps (KV tiles); those of them that are masked or the first of a work tile; work
+# tiles; and their rows that lie past the sequence's end.
 Loads = NDArray[np.float64]
 
-_ROWS = 64  # of a warpgroup's product
-_MOST_SAMPLED = 512  # tiles, which stand for all those of a head
-_MOST_TURNS = 128  # With more, the blocks' loads are as good as equal.
+_NUMPY_OPS = IntegerOps(np.where, np.minimum, np.maximum, np.floor_divide, int)
+_WARPGROUP_ROWS = 64
+_MOST_SAMPLED_TILES = 512  # They stand for all the work tiles of a head.
+_MOST_TILES_PER_CLUSTER = 128  # With more, the clusters' work is as good as equal.
 
 
-def _tiles(problem: Problem, span: int, keys: int, count: int) -> Loads:
-    """Those of one head, from its last to its first."""
-    (left, right), sampled = problem.reach, min(count, _MOST_SAMPLED)
-    past = -problem.seq % span - overhang(problem.seq, problem.seq_k, span, _ROWS, keys)
-    ends = problem.seq_k + past - np.arange(sampled) * count // sampled * span
-    origins = np.maximum(ends - span - left, 0)
-    steps = np.maximum(np.ceil((np.minimum(ends + right, problem.seq_k) - origins) / keys), 1)
-    clear = (np.minimum(ends - span + right, problem.seq_k) - origins) // keys - (origins > 0) * math.ceil(span / keys)
+def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int) -> Loads:
+    """The four counts of each work tile of one head, or of a sample of them, from the last tile to the first."""
+    left, right = problem.reach
+    sampled = min(tiles_per_head, _MOST_SAMPLED_TILES)
+    rows_past_end = -problem.seq % tile_m - overhang(problem.seq, problem.seq_k, tile_m, _WARPGROUP_ROWS, tile_n)
+    # A tile's end is one past the key that its last row faces, and its origin is the first key that any row sees.
+    ends = problem.seq_k + rows_past_end - np.arange(sampled) * tiles_per_head // sampled * tile_m
+    origins = np.maximum(ends - tile_m - left, 0)
+    steps = np.maximum(np.ceil((np.minimum(ends + right, problem.seq_k) - origins) / tile_n), 1)
+    before_diagonal = (np.minimum(ends - tile_m + right, problem.seq_k) - origins) // tile_n
+    at_left_edge = (origins > 0) * math.ceil(tile_m / tile_n)
+    masked = np.clip(steps - (before_diagonal - at_left_edge), 1, steps)
     packing = problem.flops / replace(problem, varlen=False).flops if problem.varlen else 1
-    edges = np.clip(steps - clear, 1, steps)
-    return np.array([packing * steps, edges, np.ones(sampled), np.maximum(ends - problem.seq_k, 0)]).T
+    return np.array([packing * steps, masked, np.ones(sampled), np.maximum(ends - problem.seq_k, 0)]).T
 
 
-def _ranks(heads: int, count: int, paired: int, blocks: int) -> NDArray[np.intp]:
-    """By block and turn, a causal tile's place from the end of its head. It is -1 where the block takes none."""
-    head, place = np.divmod(np.arange(paired * count), count)
-    place = np.where(head & count & 1, count - 1 - place, place)
-    pairs, lone = np.where(place & 1, count - 1 - place // 2, place // 2), np.arange((heads - paired) * count)
-    items = np.concatenate([pairs.reshape(-1, 2), np.stack([lone // (heads - paired), np.full_like(lone, -1)], axis=1)])
-    rounds = np.pad(items, ((0, -len(items) % blocks), (0, 0)), constant_values=-1).reshape(-1, blocks, 2)
-    rounds[1::2] = rounds[1::2, ::-1]
-    return np.concatenate(rounds, axis=1)
+def _causal_work(problem: Problem, costs: Loads, tiles_per_head: int, clusters: int, least_steps: int) -> Loads:
+    """Each persistent cluster's counts, from the kernels' tile order evaluated for all clusters at once."""
+    params = scheduler_params(
+        batch=problem.batch,
+        heads=problem.heads,
+        kv_heads=problem.kv_heads,
+        tiles_per_head=tiles_per_head,
+        seq_k=problem.seq_k,
+        hd=problem.hd,
+        pair_among=clusters,
+    )
+    position = np.arange(clusters)[:, None], clusters
+    order = TileOrder(params, balanced=True, persistent=True, cluster_position=lambda: position, ops=_NUMPY_OPS)
+    work_count = order.work_count()
+    work_index = np.arange(work_count.max())
+    _, tile = order.head_and_tile(work_index)
+    taken = work_index < work_count
+    from_end = (tiles_per_head - 1 - tile) * taken
+    work: Loads = costs[from_end * len(costs) // tiles_per_head] * taken[..., None]
+    work[..., 0] = np.maximum(work[..., 0], least_steps * (work_index < work_count - 1))
+    return np.asarray(work.sum(axis=1))
 
 
 @lru_cache(maxsize=1024)
-def loads(problem: Problem, span: int, keys: int, sms: int, per_sm: int, by_length: bool, least: int = 0) -> Loads:
-    """By the block's place on its SM, and then by SM. A causal tile that another follows lasts `least` steps or more.
+def loads(problem: Problem, tile_m: int, tile_n: int, sms: int, per_sm: int, balanced: bool, least: int = 0) -> Loads:
+    """The counts of every CTA, in an array of shape (`per_sm`, `sms`, 4). A pair of CTAs and its SMs count as one.
 
-    With one tile a block the hardware deals, and if the longest go first it ends up much as persistent blocks do.
+    A causal work tile that another follows lasts at least `least` steps. With one work tile for each CTA the hardware
+    hands them out, and if the longest go first the result is much like that of persistent CTAs.
     """
-    count, heads = math.ceil(problem.seq / span), problem.batch * problem.heads
-    tiles, blocks = _tiles(problem, span, keys, count), min(sms * per_sm, heads * count)
-    each = np.zeros((per_sm * sms, 4))
-    if by_length and problem.causal and heads * count < _MOST_TURNS * blocks:
-        group = problem.heads // problem.kv_heads
-        paired = paired_heads(heads, count, blocks, group, cached_kv_heads(problem.seq_k, problem.hd) * group)
-        ranks = _ranks(heads, count, paired, blocks)
-        taken = ranks >= 0
-        dealt = tiles[ranks * len(tiles) // count] * taken[..., None]
-        followed = taken & (taken.cumsum(axis=1) < taken.sum(axis=1, keepdims=True))
-        dealt[..., 0] = np.maximum(dealt[..., 0], least * followed)
-        each[:blocks] = dealt.sum(axis=1)
+    tiles_per_head = math.ceil(problem.seq / tile_m)
+    tiles = problem.batch * problem.heads * tiles_per_head
+    clusters = min(sms * per_sm, tiles)
+    costs = _tile_costs(problem, tile_m, tile_n, tiles_per_head)
+    work = np.zeros((per_sm * sms, 4))
+    if balanced and problem.causal and tiles < _MOST_TILES_PER_CLUSTER * clusters:
+        work[:clusters] = _causal_work(problem, costs, tiles_per_head, clusters, least)
     else:
-        longest = tiles[tiles[:, 0].argmax()]
-        each[:blocks] = longest + np.outer((heads * count - 1 - np.arange(blocks)) // blocks, tiles.mean(axis=0))
-    return each.reshape(per_sm, sms, 4)
+        longest = costs[costs[:, 0].argmax()]
+        further_tiles = (tiles - 1 - np.arange(clusters)) // clusters
+        work[:clusters] = longest + np.outer(further_tiles, costs.mean(axis=0))
+    return work.reshape(per_sm, sms, 4)

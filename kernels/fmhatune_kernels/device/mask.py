@@ -6,71 +6,78 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Uint32
 
-from fmhatune_kernels.device.sequences import Sequences, Tile
+from fmhatune_kernels.device.sequences import Coord, Sequences
 from fmhatune_kernels.device.signature import Given
 from fmhatune_kernels.problem import Spec
 
 
-class Lengths(NamedTuple):
-    """`left` and `right` are None with no window."""
+class SeqlenInfo(NamedTuple):
+    """The launch's sequence lengths and its window. The window's sides are None in a kernel that has no window."""
 
     queries: Sequences
     keys: Sequences
-    left: Any
-    right: Any
+    window_left: Any
+    window_right: Any
 
 
-def lengths_of(spec: Spec, given: Given) -> Lengths:
+def seqlen_info(spec: Spec, given: Given) -> SeqlenInfo:
+    queries = Sequences(given.q.shape[1], given.starts_q)
+    keys = Sequences(given.k.shape[1], given.starts_k)
     window = (given.left, given.right) if spec.window else (None, None)
-    return Lengths(Sequences(given.q.shape[1], given.starts_q), Sequences(given.k.shape[1], given.starts_k), *window)
+    return SeqlenInfo(queries, keys, *window)
 
 
 @dataclass(frozen=True)
 class Mask:
-    """For the tile whose last row is `last_row`. Keys are counted from `origin`, the first that any of its rows sees.
+    """The mask of one work tile, and the KV tiles that it needs.
 
-    A row sees those from `row + begin` to just before `row + end`. Either is None where there is no limit.
+    Keys and KV tiles are counted from `origin`, the first key that any row of the work tile sees. Query `row` sees the
+    keys from `row + begin_offset` to just before `row + end_offset`. An offset is None where that side has no limit.
     """
 
     last_row: Int32
     origin: Any
-    keys: Int32
-    begin: Any
-    end: Any
+    keys: Int32  # from the origin to the end of the sequence
+    begin_offset: Any
+    end_offset: Any
     tile_n: int
 
     @classmethod
-    def of(cls, spec: Spec, lengths: Lengths, tile: Tile, tile_m: int, tile_n: int) -> "Mask":
-        seq, keys = lengths.queries.length(tile.batch), lengths.keys.length(tile.batch)
-        last_row, shift = tile.row + tile_m - 1, keys - seq
+    def of(cls, spec: Spec, seqlens: SeqlenInfo, work: Coord, tile_m: int, tile_n: int) -> "Mask":
+        queries = seqlens.queries.length(work.batch)
+        keys = seqlens.keys.length(work.batch)
+        last_row = work.row + tile_m - 1
+        diagonal = keys - queries
         if spec.varlen:
-            keys = Int32(cutlass.select_(tile.row < seq, keys, 0))  # An empty tile is soon over.
+            # A work tile past the end of its sequence gets no keys, so that it takes a single step.
+            keys = Int32(cutlass.select_(work.row < queries, keys, 0))
         if not spec.window:
-            return cls(last_row, 0, keys, None, shift + 1 if spec.causal else None, tile_n)
-        origin = cutlass.max(cutlass.min(tile.row + shift - lengths.left, keys), 0)
-        shift -= origin
-        return cls(last_row, origin, keys - origin, shift - lengths.left, shift + lengths.right + 1, tile_n)
+            return cls(last_row, 0, keys, None, diagonal + 1 if spec.causal else None, tile_n)
+        left, right = seqlens.window_left, seqlens.window_right
+        origin = cutlass.max(cutlass.min(work.row + diagonal - left, keys), 0)
+        diagonal -= origin
+        return cls(last_row, origin, keys - origin, diagonal - left, diagonal + right + 1, tile_n)
 
-    def visible(self, row: Int32) -> Int32:
-        """Where a row's keys end. Zero or less for a row that sees none."""
-        return self.keys if self.end is None else cutlass.min(row + self.end, self.keys)
+    def key_begin(self, row: Int32) -> Int32:
+        """The first key of a row's window. It is negative if the window starts before the origin."""
+        return row + self.begin_offset
 
-    def passed(self, row: Int32) -> Int32:
-        """How many keys lie before a row's window. It may be less than zero."""
-        return row + self.begin
+    def key_end(self, row: Int32) -> Int32:
+        """One past the last key that a row sees. It is zero or less for a row that sees none."""
+        return self.keys if self.end_offset is None else cutlass.min(row + self.end_offset, self.keys)
 
-    def _covering(self, keys: Int32) -> Int32:
+    def _kv_tiles_covering(self, keys: Int32) -> Int32:
         return Int32(Uint32(keys + self.tile_n - 1) // self.tile_n)
 
     @property
-    def blocks(self) -> Int32:
-        """The key blocks that the tile needs. One that sees no key takes one, all masked, so it is no special case."""
-        return self._covering(cutlass.max(self.visible(self.last_row), 1))
+    def kv_tiles(self) -> Int32:
+        """How many KV tiles the work tile needs. With no visible key it takes one, fully masked: no special case."""
+        return self._kv_tiles_covering(cutlass.max(self.key_end(self.last_row), 1))
 
-    def clear_blocks(self, first_row: Int32) -> Int32:
-        """How many key blocks, from the first, end before the keys of any row from `first_row` on do."""
-        return Int32(Uint32(cutlass.max(self.visible(first_row), 0)) // self.tile_n)
+    def unmasked_begin(self, last_row: Int32) -> Int32:
+        """The first KV tile that the window's left edge does not cut, for any row up to `last_row`."""
+        return self._kv_tiles_covering(cutlass.max(self.key_begin(last_row), 0))
 
-    def edge_blocks(self, last_row: Int32) -> Int32:
-        """How many key blocks, from the first, start before the window of some row up to `last_row`."""
-        return self._covering(cutlass.max(self.passed(last_row), 0))
+    def unmasked_end(self, first_row: Int32) -> Int32:
+        """The first KV tile that the diagonal or the sequence's end cuts, for some row from `first_row` on."""
+        return Int32(Uint32(cutlass.max(self.key_end(first_row), 0)) // self.tile_n)

@@ -1,4 +1,4 @@
-"""From the products of queries and keys to exponents of 2, with or without a soft cap."""
+"""From the QK GEMM's scores to exponents of 2, with or without a soft cap."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,20 +10,21 @@ from fmhatune_kernels.device.signature import Given
 from fmhatune_kernels.problem import Spec
 
 LOG2_E = math.log2(math.e)
-_SMALL = 2.0**-10  # of x squared, below which two terms of the series give tanh x to float32's precision
+# While x squared is below this, two terms of the series give tanh x to float32's precision.
+_SERIES_LIMIT = 2.0**-10
 
 
 class Scaling(NamedTuple):
-    """A score, once capped, times `to_log2` is the exponent. `to_tanh` is None with no cap."""
+    """The factors on a score. Its exponent is `score * scale_log2`, or `tanh(score * tanh_scale) * scale_log2`."""
 
-    to_log2: Float32
-    to_tanh: Any
+    scale_log2: Float32
+    tanh_scale: Any  # None in a kernel with no soft cap
 
-    def cap(self, scores: cute.Tensor) -> None:
-        """In place, and before the mask, whose -inf it would make finite."""
-        if self.to_tanh is not None:
-            for at in range(cute.size(scores)):
-                scores[at] = _tanh(scores[at] * self.to_tanh)
+    def apply_softcap(self, scores: cute.Tensor) -> None:
+        """Replaces each score by its tanh, if there is a cap. Call it before masking: it would make -inf finite."""
+        if self.tanh_scale is not None:
+            for index in range(cute.size(scores)):
+                scores[index] = _tanh(scores[index] * self.tanh_scale)
 
 
 def scaling_of(spec: Spec, given: Given) -> Scaling:
@@ -33,7 +34,7 @@ def scaling_of(spec: Spec, given: Given) -> Scaling:
 
 
 def _tanh(x: Float32) -> Float32:
-    """The hardware's own is good to 11 bits, an error that a cap of 50 would turn into 2% of a weight."""
+    """An accurate tanh. The hardware's is good to 11 bits, an error that a cap of 50 would turn into 2% of P."""
     square = x * x
     large = 1.0 - 2.0 * cute.arch.rcp_approx(cute.math.exp2(x * (2 * LOG2_E), fastmath=True) + 1.0)
-    return Float32(cutlass.select_(square < _SMALL, x * (1.0 - square * (1 / 3)), large))
+    return Float32(cutlass.select_(square < _SERIES_LIMIT, x * (1.0 - square * (1 / 3)), large))

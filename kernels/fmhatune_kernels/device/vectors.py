@@ -1,8 +1,8 @@
-"""Stores of 16 bytes, the widest that a thread has."""
+"""Copies of 16 bytes, the widest access that a thread has."""
 
 from cutlass import cute
 
-VECTOR = 8  # elements
+VECTOR = 8  # 16-bit elements
 
 
 def copy_vector(source: cute.Tensor, target: cute.Tensor) -> None:

@@ -1,6 +1,7 @@
-"""Rescales O when a row's reference has moved: in a warpgroup of its own, or called from the softmax warps.
+"""Rescales O when a row's `row_max` has risen. The correction warpgroup does it, or else the softmax warps.
 
-After each second product, one number a row says what becomes of O: a factor, or at the tile's end the normaliser.
+The softmax sends the correction warpgroup one number for each row and PV GEMM, through the pipeline "scales". It is
+the factor that O needs before the next PV GEMM or, after a work tile's last, the factor that normalizes O.
 """
 
 from typing import Any
@@ -8,57 +9,58 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 
-from fmhatune_kernels.sm100 import epilogue, rows
-from fmhatune_kernels.sm100.layouts import as_matrix
+from fmhatune_kernels.sm100 import epilogue, row_copy
+from fmhatune_kernels.sm100.cta import Cta, Thread
+from fmhatune_kernels.sm100.gemm import as_matrix
 from fmhatune_kernels.sm100.plan import CHUNK
-from fmhatune_kernels.sm100.storage import Block, Seat
 
 
-def send(block: Block, seat: Seat, tile: Any, step: Int32, factor: Float32) -> None:
-    channel = block.channel("factors", tile)
-    channel.acquire(step)
-    block.factors(tile)[seat.row] = factor
-    channel.publish(step)
+def send_scale(cta: Cta, thread: Thread, q_stage: Any, step: Int32, scale: Float32) -> None:
+    pipeline = cta.pipeline("scales", q_stage)
+    pipeline.producer_acquire(step)
+    cta.scales(q_stage)[thread.row] = scale
+    pipeline.producer_commit(step)
 
 
-def _receive(block: Block, seat: Seat, tile: int, step: Int32) -> Float32:
-    channel = block.channel("factors", tile)
-    channel.wait(step)
-    factor = block.factors(tile)[seat.row]
-    channel.release(step)
-    return factor
-
-
-@cute.jit
-def _scale_output(block: Block, seat: Seat, tile: Any, factor: Float32) -> None:
-    output = as_matrix(block.o(tile))
-    for chunk in cutlass.range(block.plan.width // CHUNK, unroll=1):
-        values = rows.load(output, seat.warp, chunk, CHUNK)
-        rows.await_loads()
-        rows.scale(values, factor)
-        rows.store(output, seat.warp, chunk, values)
-    rows.await_stores()
+def _receive_scale(cta: Cta, thread: Thread, q_stage: int, step: Int32) -> Float32:
+    pipeline = cta.pipeline("scales", q_stage)
+    pipeline.consumer_wait(step)
+    scale = cta.scales(q_stage)[thread.row]
+    pipeline.consumer_release(step)
+    return scale
 
 
 @cute.jit
-def rescale(block: Block, seat: Seat, tile: Any, step: Int32, factor: Float32) -> None:
-    """Between the second products of `step` and of the next."""
-    block.channel("O", tile).wait(step)
-    needed = cute.arch.vote_any_sync(factor < 1.0) if const_expr(block.plan.lazy) else True
+def _scale_o_in_tmem(cta: Cta, thread: Thread, q_stage: Any, acc_scale: Float32) -> None:
+    o = as_matrix(cta.o(q_stage))
+    for chunk in cutlass.range(cta.plan.padded_hd // CHUNK, unroll=1):
+        values = row_copy.load_tmem(o, thread.warp, chunk, CHUNK)
+        row_copy.wait_for_tmem_loads()
+        row_copy.scale(values, acc_scale)
+        row_copy.store_tmem(o, thread.warp, chunk, values)
+    row_copy.wait_for_tmem_stores()
+
+
+@cute.jit
+def rescale_o(cta: Cta, thread: Thread, q_stage: Any, step: Int32, acc_scale: Float32) -> None:
+    """Multiplies this thread's row of O by `acc_scale`, between the PV GEMMs of `step` and of the next step."""
+    cta.pipeline("O", q_stage).consumer_wait(step)
+    needed = cute.arch.vote_any_sync(acc_scale < 1.0) if const_expr(cta.plan.lazy) else True
     if needed:
-        _scale_output(block, seat, tile, factor)
-    block.channel("O", tile).release(step)
+        _scale_o_in_tmem(cta, thread, q_stage, acc_scale)
+    cta.pipeline("O", q_stage).consumer_release(step)
 
 
 @cute.jit
-def correct(block: Block, seat: Seat) -> None:
+def run_correction_warps(cta: Cta, thread: Thread) -> None:
+    """Rescales O after each PV GEMM of a work tile but the last, and stores it after the last."""
     step = Int32(0)
-    for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        work = block.scheduler.tile(turn)
-        for _ in cutlass.range(block.mask(work).blocks - 1, unroll=1):
-            for tile in cutlass.range_constexpr(block.plan.tiles):
-                rescale(block, seat, tile, step, _receive(block, seat, tile, step))
+    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
+        work = cta.scheduler.work_tile(work_index)
+        for _ in cutlass.range(cta.mask(work).kv_tiles - 1, unroll=1):
+            for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
+                rescale_o(cta, thread, q_stage, step, _receive_scale(cta, thread, q_stage, step))
             step += 1
-        for tile in cutlass.range_constexpr(block.plan.tiles):
-            epilogue.store_output(block, seat, work, tile, step, _receive(block, seat, tile, step))
+        for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
+            epilogue.store_o(cta, thread, work, q_stage, step, _receive_scale(cta, thread, q_stage, step))
         step += 1

@@ -1,4 +1,4 @@
-"""What the estimate needs to know of a Blackwell plan."""
+"""The cost of a Blackwell plan, as the estimate needs it."""
 
 from fmhatune_kernels.anatomy import Anatomy, Chip, Work
 from fmhatune_kernels.sm100.plan import ELEMENT_BYTES, ROWS, Plan
@@ -9,32 +9,41 @@ _BOOKKEEPING = 80  # instructions of a thread in a step: waits, fences, counters
 _POLYNOMIAL = 5.5  # instructions in place of one exponential
 
 
-def _work(plan: Plan) -> Work:
-    config, hd = plan.config, plan.width
-    scores, by_polynomial = config.tile_m * config.tile_n, config.tile_m * 2 * plan.poly_pairs
-    # The maximum, the scaling, the sum and the rounding each take two scores at a time.
-    arithmetic = 2 * scores + _POLYNOMIAL * by_polynomial + config.tile_m * (_BOOKKEEPING + hd / 2 * (not plan.lazy))
-    keys_and_values = 2 * config.tile_n * hd * ELEMENT_BYTES / plan.ctas
-    operands = ROWS * ELEMENT_BYTES * (hd + 2 * config.tile_n * (not plan.p_in_tmem))
-    shared = keys_and_values + plan.tiles * (keys_and_values + operands)
-    return Work(4 * scores * hd, scores - by_polynomial, arithmetic, shared, keys_and_values).capped(
-        scores * plan.spec.softcap
+def _work_per_step(plan: Plan) -> Work:
+    config = plan.config
+    scores = config.tile_m * config.tile_n
+    by_polynomial = config.tile_m * 2 * plan.poly_pairs
+    # The maximum, the scaling, the sum, the rounding and the rescaling of O each take two values at a time.
+    rescaling = plan.padded_hd / 2 * (not plan.lazy)
+    arithmetic = 2 * scores + _POLYNOMIAL * by_polynomial + config.tile_m * (_BOOKKEEPING + rescaling)
+    kv_bytes = 2 * config.tile_n * plan.padded_hd * ELEMENT_BYTES / plan.ctas
+    # TMA writes K and V once, and each Q stage's GEMMs read them. P in shared memory is written and then read.
+    q_and_p_bytes = ROWS * ELEMENT_BYTES * (plan.padded_hd + 2 * config.tile_n * (not plan.p_in_tmem))
+    work = Work(
+        mma_flops=4 * scores * plan.padded_hd,
+        exp=scores - by_polynomial,
+        arithmetic=arithmetic,
+        shared_bytes=kv_bytes + plan.q_stages * (kv_bytes + q_and_p_bytes),
+        global_bytes=kv_bytes,
     )
+    return work.capped(scores * plan.spec.softcap)
 
 
 def anatomy(plan: Plan) -> Anatomy:
-    config, turns = plan.config, plan.tiles // plan.softmax_warpgroups
-    corrects_itself = not plan.has_correction and not plan.lazy
+    config = plan.config
+    q_stages_each = plan.q_stages // plan.softmax_warpgroups
+    softmax_rescales = not plan.has_correction and not plan.lazy
+    reads_s_twice = plan.held_columns < config.tile_n
     return Anatomy(
         chip=_CHIP,
-        work=_work(plan),
+        work=_work_per_step(plan),
         rows=config.tile_m,
         keys=config.tile_n,
         ctas=plan.ctas,
-        blocks_per_sm=plan.blocks_per_sm,
+        blocks_per_sm=plan.ctas_per_sm,
         streams=plan.softmax_warpgroups,
-        exposed=0.0 if plan.scores_run_ahead or turns > 1 else 1.0,
-        handshakes=turns * (2 + corrects_itself + (not plan.p_in_tmem) + (plan.held_columns < config.tile_n)),
+        exposed=0.0 if plan.qk_runs_ahead or q_stages_each > 1 else 1.0,
+        handshakes=q_stages_each * (2 + softmax_rescales + (not plan.p_in_tmem) + reads_s_twice),
         staggered=True,
         stages=config.kv_stages,
         persistent=plan.persistent,

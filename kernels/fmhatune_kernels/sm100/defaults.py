@@ -1,4 +1,4 @@
-"""Where a search starts. These follow from cycle counts, not from timings."""
+"""The default configs of the Blackwell kernel, from which a search starts. They follow from counts, not timings."""
 
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Spec

@@ -1,4 +1,4 @@
-"""The Blackwell kernel's host side, and the split of a thread block into roles."""
+"""The Blackwell kernel's host side, and the split of a CTA into warp roles."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,33 +7,34 @@ import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from fmhatune_kernels.device import scheduler
-from fmhatune_kernels.device.mask import lengths_of
+from fmhatune_kernels.device.mask import seqlen_info
 from fmhatune_kernels.device.scaling import scaling_of
-from fmhatune_kernels.device.sequences import tma_view
+from fmhatune_kernels.device.scheduler import make_scheduler_params
 from fmhatune_kernels.device.signature import Given, entry_point
+from fmhatune_kernels.device.tma import TmaTensor, tma_view
 from fmhatune_kernels.sm100 import correction, epilogue, load, mma, softmax
-from fmhatune_kernels.sm100.channel import fence_after_sync, fence_before_sync
-from fmhatune_kernels.sm100.layouts import cta_group
+from fmhatune_kernels.sm100.cta import Cta, Params, Thread, make_scheduler, tma_box_layout
+from fmhatune_kernels.sm100.gemm import cta_group
+from fmhatune_kernels.sm100.pipeline import fence_after_sync, fence_before_sync
 from fmhatune_kernels.sm100.plan import ROWS, WARPS, Plan
-from fmhatune_kernels.sm100.storage import Arguments, Block, Mapped, Seat, box_layout, make_scheduler
 
 
-def _prepare(block: Block) -> None:
-    arguments = block.arguments
+def _initialize(cta: Cta) -> None:
+    """Prefetches the tensor maps and initializes the mbarriers. One warp calls it."""
+    params = cta.params
     with cute.arch.elect_one():
-        for mapped in (arguments.q, arguments.k, arguments.v, arguments.o):
-            cpasync.prefetch_descriptor(mapped.atom)
-        for ring in block.plan.rings:
-            for tile in range(ring.copies):
-                block.channel(ring.name, tile).initialize(ring.fill, ring.free)
-        if block.plan.spec.varlen:
-            cute.arch.mbarrier_init(block.tail_barrier(), 1)
+        for tensor in (params.q, params.k, params.v, params.o):
+            cpasync.prefetch_descriptor(tensor.atom)
+        for shape in cta.plan.pipelines:
+            for q_stage in range(shape.copies):
+                cta.pipeline(shape.name, q_stage).initialize(shape.full_arrivals, shape.empty_arrivals)
+        if cta.plan.spec.varlen:
+            cute.arch.mbarrier_init(cta.v_tail_barrier(), 1)
     cute.arch.mbarrier_init_fence()
 
 
-def _meet(plan: Plan) -> None:
-    """Every thread of the block, or of the pair."""
+def _sync_cluster(plan: Plan) -> None:
+    """Synchronizes every thread of the CTA or the pair, and their accesses to tensor memory."""
     fence_before_sync()
     if plan.ctas > 1:
         cute.arch.cluster_arrive()
@@ -51,90 +52,97 @@ def _set_registers(plan: Plan, count: int) -> None:
 
 
 @cute.jit
-def _issue(block: Block, warp: Int32) -> None:
+def _run_issue_warps(cta: Cta, warp: Int32) -> None:
+    """The last warpgroup: two warps issue the loads, and in the leader two more issue the GEMMs."""
     if warp == 0:
-        load.load_queries_and_keys(block)
+        load.run_qk_load_warp(cta)
     elif warp == 1:
-        load.load_values(block)
-    elif block.rank == 0:
+        load.run_v_load_warp(cta)
+    elif cta.rank == 0:
         if warp == 2:
-            mma.issue_scores(block)
+            mma.run_qk_mma_warp(cta)
         else:
-            mma.issue_output(block)
+            mma.run_pv_mma_warp(cta)
 
 
 @cute.jit
-def _take_roles(block: Block, warp: Int32) -> None:
-    plan, row = block.plan, cute.arch.thread_idx()[0] & (ROWS - 1)
-    # Values that come out of a shuffle are kept. Otherwise the compiler works them out again at each use.
-    warpgroup, place = cute.arch.make_warp_uniform(warp >> 2), cute.arch.make_warp_uniform(warp & (WARPS - 1))
+def _run_warp_roles(cta: Cta, warp: Int32) -> None:
+    plan, row = cta.plan, cute.arch.thread_idx()[0] & (ROWS - 1)
+    # ptxas keeps a value that comes out of a shuffle in a register. Any other it would work out again at each use.
+    warpgroup = cute.arch.make_warp_uniform(warp >> 2)
+    warp_in_group = cute.arch.make_warp_uniform(warp & (WARPS - 1))
     if warpgroup < plan.softmax_warpgroups:
         _set_registers(plan, plan.config.softmax_registers)
-        softmax.compute_weights(block, Seat(warpgroup, place, row))
+        softmax.run_softmax_warps(cta, Thread(warpgroup, warp_in_group, row))
         if const_expr(not plan.has_correction):
-            epilogue.await_slab()
+            epilogue.wait_for_staging_buffer()
     elif warpgroup == plan.warpgroups - 1:
         _set_registers(plan, plan.issue_registers)
-        _issue(block, place)
+        _run_issue_warps(cta, warp_in_group)
     elif const_expr(plan.has_correction):
         _set_registers(plan, plan.correction_registers)
-        correction.correct(block, Seat(Int32(0), place, row))
-        epilogue.await_slab()
+        correction.run_correction_warps(cta, Thread(Int32(0), warp_in_group, row))
+        epilogue.wait_for_staging_buffer()
 
 
 @cute.jit
-def _run(block: Block) -> None:
-    plan, warp = block.plan, cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    paired, holder = plan.ctas > 1, cute.recast_ptr(block.address("tmem address"), dtype=cutlass.Int32)
+def _run_cta(cta: Cta) -> None:
+    """Allocates tensor memory, runs the warp roles, and frees it when all of them have finished."""
+    plan, warp = cta.plan, cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    paired = plan.ctas > 1
+    tmem_address = cute.recast_ptr(cta.smem_address("tmem address"), dtype=cutlass.Int32)
     if warp == 1:
-        _prepare(block)
+        _initialize(cta)
     if const_expr(paired):
-        _meet(plan)  # A pair allocates together, and only once both blocks have started.
+        _sync_cluster(plan)  # A pair allocates together, and only once both CTAs have started.
     if warp == 0:
-        cute.arch.alloc_tmem(plan.tmem_columns, holder, is_two_cta=paired)
+        cute.arch.alloc_tmem(plan.tmem_columns, tmem_address, is_two_cta=paired)
         cute.arch.relinquish_tmem_alloc_permit(is_two_cta=paired)
-    _meet(plan)
-    tmem = cute.arch.retrieve_tmem_ptr(Float32, 16, holder)
-    _take_roles(replace(block, tmem=tmem), warp)
-    _meet(plan)
+    _sync_cluster(plan)
+    tmem = cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address)
+    _run_warp_roles(replace(cta, tmem=tmem), warp)
+    _sync_cluster(plan)
     if warp == 0:
         cute.arch.dealloc_tmem(tmem, plan.tmem_columns, is_two_cta=paired)
 
 
-def _map(plan: Plan, name: str, op: Any, tensor: cute.Tensor) -> Mapped:
-    by_head = tma_view(tensor, plan.width, clipped=plan.spec.varlen and name == "O")
-    layout = box_layout(plan, name)
+def _tma_tensor(plan: Plan, name: str, op: Any, tensor: cute.Tensor) -> TmaTensor:
+    view = tma_view(tensor, plan.padded_hd, clipped=plan.spec.varlen and name == "O")
+    layout = tma_box_layout(plan, name)
     box = (cute.size(layout, mode=[0]), cute.size(layout, mode=[1]))
-    atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, layout, box)
-    return Mapped(atom, coordinates)
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, layout, box)
+    return TmaTensor(atom, coordinates)
 
 
 def generate(plan: Plan) -> Any:
+    """The plan's kernel with its host code, as a `cute.jit` function."""
+
     @cute.kernel
-    def attention(arguments: Arguments) -> None:
-        _run(Block.create(plan, arguments))
+    def attention(params: Params) -> None:
+        _run_cta(Cta.create(plan, params))
 
     def launch(given: Given, stream: Any) -> None:
-        fetch, lengths = cpasync.CopyBulkTensorTileG2SOp(cta_group(plan.ctas)), lengths_of(plan.spec, given)
-        resident = cutlass.max(given.sm_count // plan.ctas, 1) * plan.blocks_per_sm
-        deal_to = resident if plan.spec.causal and plan.persistent else None
-        arguments = Arguments(
-            q=_map(plan, "Q", fetch, given.q),
-            k=_map(plan, "K", fetch, given.k),
-            v=_map(plan, "V", fetch, given.v),
-            o=_map(plan, "O", cpasync.CopyBulkTensorTileS2GOp(), given.o),
+        tma_load = cpasync.CopyBulkTensorTileG2SOp(cta_group(plan.ctas))
+        seqlens = seqlen_info(plan.spec, given)
+        resident_clusters = cutlass.max(given.sm_count // plan.ctas, 1) * plan.ctas_per_sm
+        pair_among = resident_clusters if plan.spec.causal and plan.persistent else None
+        params = Params(
+            q=_tma_tensor(plan, "Q", tma_load, given.q),
+            k=_tma_tensor(plan, "K", tma_load, given.k),
+            v=_tma_tensor(plan, "V", tma_load, given.v),
+            o=_tma_tensor(plan, "O", cpasync.CopyBulkTensorTileS2GOp(), given.o),
             lse=given.lse,
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,
-            lengths=lengths,
-            extent=scheduler.measure(given.q, given.k, lengths.queries, plan.span, deal_to),
+            seqlens=seqlens,
+            scheduler=make_scheduler_params(given, seqlens.queries, plan.cluster_tile_m, pair_among),
         )
-        attention(arguments).launch(
-            grid=(make_scheduler(plan, arguments).grid(resident) * plan.ctas, 1, 1),
+        attention(params).launch(
+            grid=(make_scheduler(plan, params).grid_clusters(resident_clusters) * plan.ctas, 1, 1),
             block=(plan.threads, 1, 1),
             cluster=(plan.ctas, 1, 1) if plan.ctas > 1 else None,
             smem=plan.smem_bytes,
-            min_blocks_per_mp=plan.max_blocks_per_sm,
+            min_blocks_per_mp=plan.max_ctas_per_sm,
             stream=stream,
         )
 

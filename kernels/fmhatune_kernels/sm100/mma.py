@@ -1,68 +1,72 @@
-"""The two warps that issue products: S = Q K' and O += P V.
+"""The two MMA warps. One issues the QK GEMM, S = Q K', and the other the PV GEMM, O += P V.
 
-With a warp for each, S runs as far ahead as its buffers allow and neither product queues behind the other's waits.
-Nothing relies on the order of products with different accumulators, which the PTX manual does not promise.
+With a warp for each, S runs as far ahead as its buffers allow, and neither GEMM queues behind the other's waits.
+Nothing relies on the order of GEMMs with different accumulators, which the PTX manual does not promise.
 """
 
 import cutlass
 from cutlass import Boolean, Int32, const_expr, cute
 
-from fmhatune_kernels.sm100.storage import Block, output_product, score_product
+from fmhatune_kernels.sm100.cta import Cta, pv_gemm, qk_gemm
 
 
 @cute.jit
-def _multiply_scores(block: Block, tile: cutlass.Constexpr, turn: Int32, step: Int32, done: Int32, last: Int32) -> None:
-    product = score_product(block.plan)
-    queries, scores = block.channel("Q", tile), block.channel("S", tile)
+def _issue_qk(cta: Cta, q_stage: cutlass.Constexpr, work_index: Int32, step: Int32, done: Int32, last: Int32) -> None:
+    """Issues one Q stage's QK GEMM. `done` counts the work tile's steps before this one, and ends at `last`."""
+    gemm = qk_gemm(cta.plan)
+    q_pipeline = cta.pipeline("Q", q_stage)
+    s_pipeline = cta.pipeline("S", q_stage)
     if done == 0:
-        queries.wait(turn)
-    scores.acquire(step)
-    q = block.shared("Q", tile, product.a_layout())
-    k = block.shared("K", block.channel("K").slot(step), product.b_layout())
-    product.issue(block.s(tile, step), q, k, False)
-    scores.publish_when_done(step)
+        q_pipeline.consumer_wait(work_index)
+    s_pipeline.producer_acquire(step)
+    q = cta.smem_tensor("Q", q_stage, gemm.a_layout())
+    k = cta.smem_tensor("K", cta.pipeline("K").stage(step), gemm.b_layout())
+    gemm.issue(cta.s(q_stage, step), q, k, False)
+    s_pipeline.producer_commit_after_gemms(step)
     if done == last:
-        queries.release_when_done(turn)
+        q_pipeline.consumer_release_after_gemms(work_index)
 
 
 @cute.jit
-def issue_scores(block: Block) -> None:
+def run_qk_mma_warp(cta: Cta) -> None:
     step = Int32(0)
-    for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks = block.mask(block.scheduler.tile(turn)).blocks
-        for done in cutlass.range(blocks, unroll=1):
-            block.channel("K").wait(step)
-            for tile in cutlass.range_constexpr(block.plan.tiles):
-                _multiply_scores(block, tile, turn, step, done, blocks - 1)
-            block.channel("K").release_when_done(step)
+    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
+        kv_tiles = cta.mask(cta.scheduler.work_tile(work_index)).kv_tiles
+        for done in cutlass.range(kv_tiles, unroll=1):
+            cta.pipeline("K").consumer_wait(step)
+            for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
+                _issue_qk(cta, q_stage, work_index, step, done, kv_tiles - 1)
+            cta.pipeline("K").consumer_release_after_gemms(step)
             step += 1
-    if const_expr(block.plan.p_in_s):
-        for tile in cutlass.range_constexpr(block.plan.tiles):
-            block.channel("S", tile).drain(step)
+    if const_expr(cta.plan.p_in_s):
+        for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
+            cta.pipeline("S", q_stage).producer_tail(step)
 
 
-def _multiply_output(block: Block, tile: int, step: Int32, accumulate: Boolean) -> None:
-    product = output_product(block.plan)
-    weights, output = block.channel("P", tile), block.channel("O", tile)
-    output.acquire(step, fence=False)  # The next wait's serves both.
-    weights.wait(step)
-    v = block.shared("V", block.channel("V").slot(step), product.b_layout())
-    product.issue(block.o(tile), block.p(tile, step), v, accumulate)
-    if block.plan.p_in_s:
-        block.channel("S", tile).release_when_done(step, to_both=False)
+def _issue_pv(cta: Cta, q_stage: int, step: Int32, accumulate: Boolean) -> None:
+    """Issues one Q stage's PV GEMM. Where P lies inside S, it is this GEMM's completion that releases S's buffer."""
+    gemm = pv_gemm(cta.plan)
+    p_pipeline = cta.pipeline("P", q_stage)
+    o_pipeline = cta.pipeline("O", q_stage)
+    o_pipeline.producer_acquire(step, fence=False)  # The fence after the next wait serves both.
+    p_pipeline.consumer_wait(step)
+    v = cta.smem_tensor("V", cta.pipeline("V").stage(step), gemm.b_layout())
+    gemm.issue(cta.o(q_stage), cta.p(q_stage, step), v, accumulate)
+    if cta.plan.p_in_s:
+        cta.pipeline("S", q_stage).consumer_release_after_gemms(step, in_both_ctas=False)
     else:
-        weights.release_when_done(step)
-    output.publish_when_done(step)
+        p_pipeline.consumer_release_after_gemms(step)
+    o_pipeline.producer_commit_after_gemms(step)
 
 
 @cute.jit
-def issue_output(block: Block) -> None:
+def run_pv_mma_warp(cta: Cta) -> None:
     step = Int32(0)
-    for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks = block.mask(block.scheduler.tile(turn)).blocks
-        for done in cutlass.range(blocks, unroll=1):
-            block.channel("V").wait(step)
-            for tile in cutlass.range_constexpr(block.plan.tiles):
-                _multiply_output(block, tile, step, done > 0)
-            block.channel("V").release_when_done(step)
+    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
+        kv_tiles = cta.mask(cta.scheduler.work_tile(work_index)).kv_tiles
+        for done in cutlass.range(kv_tiles, unroll=1):
+            cta.pipeline("V").consumer_wait(step)
+            for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
+                _issue_pv(cta, q_stage, step, done > 0)
+            cta.pipeline("V").consumer_release_after_gemms(step)
             step += 1

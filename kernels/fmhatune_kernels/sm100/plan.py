@@ -12,45 +12,47 @@ from fmhatune_kernels.sm100.regions import Region
 
 WARP = 32
 WARPS = 4  # in a warpgroup
-ROWS = 128  # of a tile: one for each lane of tensor memory, and for each thread of a warpgroup
+ROWS = 128  # of a Q stage: one for each lane of tensor memory, and for each thread of a warpgroup
 CHUNK = 32  # columns that one instruction moves between tensor memory and registers
-SLAB = 64  # columns of O that leave in one TMA store
+STORE_COLUMNS = 64  # columns of O that leave in one TMA store
 ELEMENT_BYTES = 2
 TMEM_COLUMNS = 512
-SMEM_PER_BLOCK = 232_448
+SMEM_PER_CTA = 232_448
 SMEM_PER_SM = 233_472
-SMEM_RESERVED = 1024  # by the driver, for each block
-# Registers a thread at launch, by warpgroups. Two warpgroups take half of the file, so that two blocks can share an SM.
+SMEM_RESERVED = 1024  # by the driver, for each CTA
+# A thread's registers at launch, by the number of warpgroups. Two take half of an SM's, so that two CTAs can share it.
 LAUNCH_REGISTERS = {2: 128, 3: 168, 4: 128}
 # What a softmax thread holds beside its scores: a chunk of P, the row's state, addresses and counters.
 WORKING_REGISTERS = 48
 
 
-class Ring(NamedTuple):
-    """`copies` channels of `stages` slots, and the arrivals that fill and that free a slot."""
+class PipelineShape(NamedTuple):
+    """The shape of `copies` like pipelines: their stages, and the arrivals that make a stage full and empty."""
 
     name: str
     copies: int
     stages: int
-    fill: int
-    free: int
+    full_arrivals: int
+    empty_arrivals: int
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The sizes of one variant. It needs no DSL, so the search and the estimate read it too."""
+
     spec: Spec
     config: Config
 
     @property
-    def width(self) -> int:
-        """The head size, padded with zeros to whole slabs."""
-        return -(-self.spec.hd // SLAB) * SLAB
+    def padded_hd(self) -> int:
+        """The head size, padded with zeros to whole TMA stores of O."""
+        return -(-self.spec.hd // STORE_COLUMNS) * STORE_COLUMNS
 
-    # Who does what.
+    # Warp roles.
 
     @property
-    def tiles(self) -> int:
-        """Tiles of 128 queries that a block works on at once."""
+    def q_stages(self) -> int:
+        """The tiles of 128 queries that a CTA works on at once. Two share each KV tile, in ping-pong."""
         return self.config.tile_m // ROWS
 
     @property
@@ -58,8 +60,8 @@ class Plan:
         return self.config.ctas
 
     @property
-    def span(self) -> int:
-        """Query rows that meet the same key blocks: those of a block, or of a pair."""
+    def cluster_tile_m(self) -> int:
+        """The query rows of a work tile: those of one CTA, or of a pair that shares its K and V."""
         return self.config.tile_m * self.ctas
 
     @property
@@ -68,12 +70,12 @@ class Plan:
 
     @property
     def has_correction(self) -> bool:
-        """Whether a warpgroup of its own corrects O and writes it out. If not, the softmax warps do."""
+        """Whether a correction warpgroup rescales and stores O. If not, the softmax warps do."""
         return LAYOUTS[self.config.thread_layout][1]
 
     @property
     def warpgroups(self) -> int:
-        """Softmax, correction, and the one whose warps issue the loads and the products."""
+        """All warpgroups: softmax, correction, and the one whose warps issue the loads and the GEMMs."""
         return self.softmax_warpgroups + self.has_correction + 1
 
     @property
@@ -90,18 +92,13 @@ class Plan:
 
     @property
     def poly_pairs(self) -> int:
-        """Pairs of a row's exponentials, in each step, that the polynomial computes."""
+        """How many pairs of a row's exponentials the polynomial computes in each step."""
         return round(self.config.tile_n * self.config.poly_percent / 200)
 
     @property
-    def scores_run_ahead(self) -> bool:
-        """Whether a tile's next S can be computed during the softmax of its present one."""
+    def qk_runs_ahead(self) -> bool:
+        """Whether a Q stage's next S can be computed during the softmax of its present one."""
         return self.config.s_buffers > 1 or not self.p_in_s
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether an SM's tensor cores have work while a softmax runs."""
-        return self.scores_run_ahead or self.tiles > 1 or self.blocks_per_sm > 1
 
     # Registers.
 
@@ -124,11 +121,11 @@ class Plan:
 
     @property
     def held_columns(self) -> int:
-        """Scores that a thread holds at once. It reads the rest of its row twice: for the maximum, and for P."""
+        """How many scores a softmax thread holds at once. It loads the others twice: for the maximum, and for P."""
         tile_n = self.config.tile_n
-        return (
-            tile_n if tile_n + WORKING_REGISTERS <= self.config.softmax_registers else -(-tile_n // (2 * CHUNK)) * CHUNK
-        )
+        if tile_n + WORKING_REGISTERS <= self.config.softmax_registers:
+            return tile_n
+        return -(-tile_n // (2 * CHUNK)) * CHUNK
 
     # Tensor memory, in columns.
 
@@ -140,68 +137,68 @@ class Plan:
     def p_in_s(self) -> bool:
         """Whether each P overwrites the first half of the S that it came from, for want of columns of its own."""
         config = self.config
-        apart = self.width + config.s_buffers * config.tile_n + config.p_buffers * config.tile_n // 2
-        return self.p_in_tmem and self.tiles * apart > TMEM_COLUMNS
+        apart = self.padded_hd + config.s_buffers * config.tile_n + config.p_buffers * config.tile_n // 2
+        return self.p_in_tmem and self.q_stages * apart > TMEM_COLUMNS
 
     @property
     def tmem(self) -> tuple[Region, ...]:
-        """Within a region, the first tile's buffers come before the second's."""
+        """The regions of tensor memory. Within each, the first Q stage's buffers come before the second's."""
         config = self.config
         own_p = config.p_buffers if self.p_in_tmem and not self.p_in_s else 0
         return regions.pack(
             [
-                ("O", self.width, self.tiles),
-                ("S", config.tile_n, self.tiles * config.s_buffers),
-                ("P", config.tile_n // 2, self.tiles * own_p),
+                ("O", self.padded_hd, self.q_stages),
+                ("S", config.tile_n, self.q_stages * config.s_buffers),
+                ("P", config.tile_n // 2, self.q_stages * own_p),
             ]
         )
 
-    def columns(self, name: str) -> Region:
+    def tmem_region(self, name: str) -> Region:
         if name == "P" and self.p_in_s:
-            return self.columns("S")._replace(name="P", size=self.config.tile_n // 2)
+            return self.tmem_region("S")._replace(name="P", size=self.config.tile_n // 2)
         return next(region for region in self.tmem if region.name == name)
 
     @property
     def tmem_columns(self) -> int:
-        """As allocated: a power of two."""
+        """The columns to allocate, which must be a power of two."""
         return 1 << (self.tmem[-1].end - 1).bit_length()
 
     # Shared memory, in bytes.
 
     @property
-    def rings(self) -> tuple[Ring, ...]:
-        """A copy and a product arrive once. Warps arrive one by one, from both blocks of a pair."""
+    def pipelines(self) -> tuple[PipelineShape, ...]:
+        """All the pipelines. A TMA copy or a GEMM arrives once, and warps arrive one by one, from both CTAs."""
         config, warps = self.config, WARPS * self.ctas
         return (
-            Ring("K", 1, config.kv_stages, 1, 1),
-            Ring("V", 1, config.kv_stages, 1, 1),
-            Ring("Q", self.tiles, 1, 1, 1),
-            Ring("S", self.tiles, config.s_buffers, 1, 1 if self.p_in_s else warps),
-            Ring("P", self.tiles, config.p_buffers, warps, 1),
-            Ring("O", self.tiles, 1, 1, warps),
-            Ring("factors", self.tiles * self.has_correction, 1, WARPS, WARPS),
+            PipelineShape("K", 1, config.kv_stages, 1, 1),
+            PipelineShape("V", 1, config.kv_stages, 1, 1),
+            PipelineShape("Q", self.q_stages, 1, 1, 1),
+            PipelineShape("S", self.q_stages, config.s_buffers, 1, 1 if self.p_in_s else warps),
+            PipelineShape("P", self.q_stages, config.p_buffers, warps, 1),
+            PipelineShape("O", self.q_stages, 1, 1, warps),
+            PipelineShape("scales", self.q_stages * self.has_correction, 1, WARPS, WARPS),
         )
 
     @property
     def smem(self) -> tuple[Region, ...]:
-        """Every tile's size is a multiple of 1,024 bytes, the period of the widest swizzle."""
-        config, row_bytes = self.config, self.width * ELEMENT_BYTES
-        writers = 1 if self.has_correction else self.softmax_warpgroups
+        """The regions of shared memory. A matrix's size is a multiple of 1,024 bytes, the widest swizzle's period."""
+        config, row_bytes = self.config, self.padded_hd * ELEMENT_BYTES
+        storing_warpgroups = 1 if self.has_correction else self.softmax_warpgroups
         return regions.pack(
             [
                 ("K", config.tile_n * row_bytes // self.ctas, config.kv_stages),
                 ("V", config.tile_n * row_bytes // self.ctas, config.kv_stages),
-                ("Q", ROWS * row_bytes, self.tiles),
-                ("P", ROWS * config.tile_n * ELEMENT_BYTES, 0 if self.p_in_tmem else self.tiles * config.p_buffers),
-                ("O", WARP * SLAB * ELEMENT_BYTES, WARPS * writers),
-                ("factors", ROWS * 4, self.tiles * self.has_correction),
-                ("barriers", 16, sum(ring.copies * ring.stages for ring in self.rings)),
+                ("Q", ROWS * row_bytes, self.q_stages),
+                ("P", ROWS * config.tile_n * ELEMENT_BYTES, 0 if self.p_in_tmem else self.q_stages * config.p_buffers),
+                ("O", WARP * STORE_COLUMNS * ELEMENT_BYTES, WARPS * storing_warpgroups),
+                ("scales", ROWS * 4, self.q_stages * self.has_correction),
+                ("barriers", 16, sum(shape.copies * shape.stages for shape in self.pipelines)),
                 ("tmem address", 16, 1),
-                ("tail barrier", 16, int(self.spec.varlen)),
+                ("V tail barrier", 16, int(self.spec.varlen)),
             ]
         )
 
-    def bytes(self, name: str) -> Region:
+    def smem_region(self, name: str) -> Region:
         return next(region for region in self.smem if region.name == name)
 
     @property
@@ -209,27 +206,28 @@ class Plan:
         return self.smem[-1].end
 
     @property
-    def max_blocks_per_sm(self) -> int:
-        """As far as registers go."""
+    def max_ctas_per_sm(self) -> int:
+        """How many CTAs the registers of an SM have room for."""
         return 2 if self.warpgroups == 2 else 1
 
     @property
-    def blocks_per_sm(self) -> int:
+    def ctas_per_sm(self) -> int:
         by_smem = SMEM_PER_SM // (self.smem_bytes + SMEM_RESERVED)
-        return min(self.max_blocks_per_sm, by_smem, TMEM_COLUMNS // self.tmem_columns)
+        return min(self.max_ctas_per_sm, by_smem, TMEM_COLUMNS // self.tmem_columns)
 
 
 def make_plan(spec: Spec, knobs: family.Config) -> Plan:
+    """The plan of a config. Raises `Illegal` if the hardware cannot run it."""
     values: dict[str, Any] = dict(knobs)
     plan = Plan(spec, Config(**values))
     config = plan.config
     if config.schedule == "longest_first" and not spec.causal:
-        raise Illegal("schedule: tiles differ in length only under a causal mask", "longest_first with no mask")
+        raise Illegal("schedule: work tiles differ in length only under a causal mask", "longest_first with no mask")
     if spec.varlen and config.ctas > 1:
-        raise Illegal("packed batch: a block trims its own V", "needs ctas 1")
-    if plan.softmax_warpgroups > plan.tiles:
+        raise Illegal("packed batch: a CTA zeroes the tail of its own V", "needs ctas 1")
+    if plan.softmax_warpgroups > plan.q_stages:
         raise Illegal(
-            "thread layout: each softmax warpgroup needs a tile of 128 rows",
+            "thread layout: each softmax warpgroup needs a Q stage of 128 rows",
             f"{config.thread_layout} with tile_m {config.tile_m}",
         )
     regions.check("tensor memory", "columns", plan.tmem, TMEM_COLUMNS)
@@ -238,5 +236,5 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
             "tensor memory: P must overlap S, which takes as many P buffers as S buffers",
             f"s_buffers {config.s_buffers}, p_buffers {config.p_buffers}",
         )
-    regions.check("shared memory", "bytes", plan.smem, SMEM_PER_BLOCK)
+    regions.check("shared memory", "bytes", plan.smem, SMEM_PER_CTA)
     return plan

@@ -1,4 +1,4 @@
-"""Named stretches of a memory, and the check that they fit it and keep apart."""
+"""Named regions of shared or tensor memory, and the check that they fit and do not overlap."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -8,7 +8,7 @@ from fmhatune_kernels.family import Illegal
 
 
 class Region(NamedTuple):
-    """`copies` buffers of `size` units (bytes or columns), `pitch` apart."""
+    """A region of `copies` buffers, each of `size` bytes or columns, that start `pitch` apart."""
 
     name: str
     start: int
@@ -22,7 +22,7 @@ class Region(NamedTuple):
 
 
 def pack(needs: Iterable[tuple[str, int, int]]) -> tuple[Region, ...]:
-    """Lays (name, size, copies) needs end to end."""
+    """Lays regions end to end, each given as (name, size, copies)."""
     regions, start = [], 0
     for name, size, copies in needs:
         regions.append(Region(name, start, size, copies, size))
@@ -31,6 +31,7 @@ def pack(needs: Iterable[tuple[str, int, int]]) -> tuple[Region, ...]:
 
 
 def check(memory: str, unit: str, regions: Sequence[Region], capacity: int) -> None:
+    """Raises `Illegal` if two regions overlap, or if the last ends past the memory's `capacity`."""
     used = sorted((region for region in regions if region.copies), key=lambda region: region.start)
     for left, right in pairwise(used):
         if left.end > right.start:

@@ -1,165 +1,183 @@
-"""The softmax warps: a thread reads its row of S, and writes its row of P."""
+"""The softmax warps. Each thread reads its row of S from tensor memory, and writes its row of P."""
 
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from fmhatune_kernels.device.sequences import Tile
-from fmhatune_kernels.sm100 import correction, epilogue, rows, weights
-from fmhatune_kernels.sm100.channel import fence_shared_for_products
-from fmhatune_kernels.sm100.layouts import as_matrix
+from fmhatune_kernels.device.sequences import Coord
+from fmhatune_kernels.sm100 import correction, epilogue, row_copy
+from fmhatune_kernels.sm100.cta import Cta, Thread
+from fmhatune_kernels.sm100.gemm import as_matrix
+from fmhatune_kernels.sm100.online_softmax import RowSoftmax, apply_mask, maximum
+from fmhatune_kernels.sm100.pipeline import fence_smem_for_gemm
 from fmhatune_kernels.sm100.plan import CHUNK, ROWS, Plan
-from fmhatune_kernels.sm100.storage import Block, Seat
 
 
-class _Task(NamedTuple):
-    """A thread's row of one tile."""
+class _Row(NamedTuple):
+    """A thread's row of one Q stage, with the keys that it sees. `key_begin` is None with no window."""
 
-    tile: Any
-    row: weights.Row
-    visible: Int32  # where the row's keys end
-    passed: Any  # where they start, in a window
+    q_stage: Any
+    softmax: RowSoftmax
+    key_end: Int32
+    key_begin: Any
 
 
 class _Step(NamedTuple):
-    number: Int32  # among all of this block's steps
-    first_key: Int32
+    number: Int32  # among all of this CTA's steps
+    first_key: Int32  # of the KV tile; only a masked step needs it
     masked: bool
-    first: Boolean | bool  # of its tile
+    first: Boolean | bool  # whether it is the first of its work tile
 
 
-def _passes(plan: Plan) -> list[range]:
-    """The row's chunks, in groups that fit a thread's registers."""
-    chunks, held = plan.config.tile_n // CHUNK, plan.held_columns // CHUNK
+def _chunk_groups(plan: Plan) -> list[range]:
+    """The chunks of a row of S, in groups that fit a thread's registers."""
+    chunks = plan.config.tile_n // CHUNK
+    held = plan.held_columns // CHUNK
     return [range(first, min(first + held, chunks)) for first in range(0, chunks, held)]
 
 
-def _read_scores(block: Block, seat: Seat, task: _Task, step: _Step, chunks: range) -> list[cute.Tensor]:
-    matrix = as_matrix(block.s(task.tile, step.number))
-    scores = [rows.load(matrix, seat.warp, chunk, CHUNK) for chunk in chunks]
-    rows.await_loads()
+def _load_s(cta: Cta, thread: Thread, row: _Row, step: _Step, chunks: range) -> list[cute.Tensor]:
+    """Loads some chunks of this thread's row of S, and caps and masks them."""
+    s = as_matrix(cta.s(row.q_stage, step.number))
+    scores = [row_copy.load_tmem(s, thread.warp, chunk, CHUNK) for chunk in chunks]
+    row_copy.wait_for_tmem_loads()
     for chunk, values in zip(chunks, scores, strict=True):
-        block.arguments.scaling.cap(values)
+        cta.params.scaling.apply_softcap(values)
         if step.masked:
-            first = step.first_key + chunk * CHUNK
-            weights.hide(values, task.visible - first, None if task.passed is None else task.passed - first)
+            first_key = step.first_key + chunk * CHUNK
+            end = row.key_end - first_key
+            begin = None if row.key_begin is None else row.key_begin - first_key
+            apply_mask(values, begin, end)
     return scores
 
 
-def _write_weights(block: Block, seat: Seat, task: _Task, step: _Step, chunk: int, values: cute.Tensor) -> None:
-    plan, p = block.plan, as_matrix(block.p(task.tile, step.number))
-    rounded = rows.narrow(values, p.element_type)
+def _store_p(cta: Cta, thread: Thread, row: _Row, step: _Step, chunk: int, values: cute.Tensor) -> None:
+    plan, p = cta.plan, as_matrix(cta.p(row.q_stage, step.number))
+    rounded = row_copy.converted(values, p.element_type)
     if chunk == 0 and not plan.p_in_s:
-        block.channel("P", task.tile).acquire(step.number)
+        cta.pipeline("P", row.q_stage).producer_acquire(step.number)
     if plan.p_in_tmem:
-        rows.store(p, seat.warp, chunk, rounded)
+        row_copy.store_tmem(p, thread.warp, chunk, rounded)
     else:
-        rows.store_shared(p, seat.row, chunk, rounded)
+        row_copy.store_smem(p, thread.row, chunk, rounded)
 
 
-def _publish_weights(block: Block, task: _Task, step: _Step) -> None:
-    if block.plan.p_in_tmem:
-        rows.await_stores()
+def _commit_p(cta: Cta, row: _Row, step: _Step) -> None:
+    if cta.plan.p_in_tmem:
+        row_copy.wait_for_tmem_stores()
     else:
-        fence_shared_for_products(block.plan.ctas)
-    block.channel("P", task.tile).publish(step.number)
+        fence_smem_for_gemm(cta.plan.ctas)
+    cta.pipeline("P", row.q_stage).producer_commit(step.number)
 
 
 @cute.jit
-def _pass_on(block: Block, seat: Seat, tile: Any, number: Int32, first: Any, factor: Float32) -> None:
-    """The factor applies to O as the step before left it. At a tile's first step there is no O yet."""
+def _correct_o(cta: Cta, thread: Thread, q_stage: Any, step: Int32, first: Any, acc_scale: Float32) -> None:
+    """Has `acc_scale` applied to O as the previous step left it. At a work tile's first step there is no O yet."""
     if not first:
-        if const_expr(block.plan.has_correction):
-            correction.send(block, seat, tile, number - 1, factor)
+        if const_expr(cta.plan.has_correction):
+            correction.send_scale(cta, thread, q_stage, step - 1, acc_scale)
         else:
-            correction.rescale(block, seat, tile, number - 1, factor)
+            correction.rescale_o(cta, thread, q_stage, step - 1, acc_scale)
 
 
-def _take_step(block: Block, seat: Seat, task: _Task, step: _Step) -> None:
-    """The maximum needs the whole row before any weight. What does not fit the registers is read a second time."""
-    plan, passes, channel = block.plan, _passes(block.plan), block.channel("S", task.tile)
+def _softmax_step(cta: Cta, thread: Thread, row: _Row, step: _Step) -> None:
+    """Turns one row of S into P. The maximum must come first, so what does not fit the registers is loaded twice."""
+    plan, groups = cta.plan, _chunk_groups(cta.plan)
+    s_pipeline = cta.pipeline("S", row.q_stage)
 
-    def read(chunks: range, for_good: bool) -> list[cute.Tensor]:
-        scores = _read_scores(block, seat, task, step, chunks)
-        if for_good and chunks is passes[-1] and not plan.p_in_s:
-            channel.release(step.number)
+    def load_for_p(chunks: range) -> list[cute.Tensor]:
+        scores = _load_s(cta, thread, row, step, chunks)
+        if chunks is groups[-1] and not plan.p_in_s:
+            s_pipeline.consumer_release(step.number)
         return scores
 
-    channel.wait(step.number)
-    peaks = [weights.maximum(read(chunks, False)) for chunks in passes[1:]]
-    scores = read(passes[0], True)
-    factor = task.row.follow(weights.maximum(scores, *peaks))
+    s_pipeline.consumer_wait(step.number)
+    later_maxima = [maximum(_load_s(cta, thread, row, step, chunks)) for chunks in groups[1:]]
+    scores = load_for_p(groups[0])
+    acc_scale = row.softmax.update_row_max(maximum(scores, *later_maxima))
+    # A correction warpgroup gets the factor at once, and rescales O meanwhile. A softmax warp does that after P.
     if plan.has_correction:
-        _pass_on(block, seat, task.tile, step.number, step.first, factor)
-    for chunks in passes:
-        for chunk, values in zip(chunks, scores if chunks is passes[0] else read(chunks, True), strict=True):
-            task.row.weigh(values, chunk, factor)
-            _write_weights(block, seat, task, step, chunk, values)
-    _publish_weights(block, task, step)
+        _correct_o(cta, thread, row.q_stage, step.number, step.first, acc_scale)
+    for chunks in groups:
+        if chunks is not groups[0]:
+            scores = load_for_p(chunks)
+        for chunk, values in zip(chunks, scores, strict=True):
+            row.softmax.exponentiate(values, chunk, acc_scale)
+            _store_p(cta, thread, row, step, chunk, values)
+    _commit_p(cta, row, step)
     if not plan.has_correction:
-        _pass_on(block, seat, task.tile, step.number, step.first, factor)
+        _correct_o(cta, thread, row.q_stage, step.number, step.first, acc_scale)
 
 
-def _start(block: Block, seat: Seat, work: Tile, tile: Any) -> _Task:
-    mask, place = block.mask(work), block.queries(work, tile).row + seat.row
-    row = weights.Row.start(block.plan, block.arguments.scaling.to_log2)
-    return _Task(tile, row, mask.visible(place), mask.passed(place) if block.plan.spec.window else None)
+def _start_row(cta: Cta, thread: Thread, work: Coord, q_stage: Any) -> _Row:
+    mask = cta.mask(work)
+    query = cta.q_stage_start(work, q_stage).row + thread.row
+    softmax = RowSoftmax.create(cta.plan, cta.params.scaling.scale_log2)
+    return _Row(q_stage, softmax, mask.key_end(query), mask.key_begin(query) if cta.plan.spec.window else None)
 
 
-def _finish(block: Block, seat: Seat, work: Tile, task: _Task, last_step: Int32) -> None:
-    inverse, lse = task.row.finish()
-    if block.plan.has_correction:
-        correction.send(block, seat, task.tile, last_step, inverse)
+def _finish_row(cta: Cta, thread: Thread, work: Coord, row: _Row, last_step: Int32) -> None:
+    o_scale, lse = row.softmax.finalize()
+    if cta.plan.has_correction:
+        correction.send_scale(cta, thread, row.q_stage, last_step, o_scale)
     else:
-        epilogue.store_output(block, seat, work, task.tile, last_step, inverse)
-    epilogue.store_lse(block, seat, work, task.tile, lse)
+        epilogue.store_o(cta, thread, work, row.q_stage, last_step, o_scale)
+    epilogue.store_lse(cta, thread, work, row.q_stage, lse)
 
 
-def _own_tiles(plan: Plan, seat: Seat) -> list[Any]:
-    return [seat.warpgroup] if plan.softmax_warpgroups > 1 else list(range(plan.tiles))
+def _own_q_stages(plan: Plan, thread: Thread) -> list[Any]:
+    """The Q stages of this thread's warpgroup: one each if there are two warpgroups, or else all of them."""
+    return [thread.warpgroup] if plan.softmax_warpgroups > 1 else list(range(plan.q_stages))
 
 
-def _take_steps(block: Block, seat: Seat, tasks: list[_Task], step: _Step) -> None:
-    for task in tasks:
-        _take_step(block, seat, task, step)
+def _step_all_rows(cta: Cta, thread: Thread, rows: list[_Row], step: _Step) -> None:
+    for row in rows:
+        _softmax_step(cta, thread, row, step)
 
 
-def _span(block: Block, work: Tile, tasks: list[_Task]) -> tuple[Int32, Int32, Int32 | int]:
-    """The key blocks. Those from `edge` to just before `clear` need no mask."""
-    mask, (first, last) = block.mask(work), (block.queries(work, task.tile).row for task in (tasks[0], tasks[-1]))
-    clear = cutlass.min(mask.clear_blocks(first), mask.blocks - 1)
-    edge = cutlass.min(mask.edge_blocks(last + ROWS - 1), clear) if block.plan.spec.window else 0
-    return mask.blocks, clear, edge
-
-
-@cute.jit
-def _compute_tiles(block: Block, seat: Seat, work: Tile, before: Int32) -> Int32:
-    """Key blocks come from the last to the first, so those on the diagonal come first. Gives their number."""
-    tile_n = block.plan.config.tile_n
-    tasks = [_start(block, seat, work, tile) for tile in _own_tiles(block.plan, seat)]
-    blocks, clear, edge = _span(block, work, tasks)
-    for done in cutlass.range(blocks - clear, unroll=1):
-        _take_steps(block, seat, tasks, _Step(before + done, (blocks - 1 - done) * tile_n, True, done == 0))
-    for number in cutlass.range(before + blocks - clear, before + blocks - edge, unroll=1):
-        _take_steps(block, seat, tasks, _Step(number, Int32(0), False, False))
-    if const_expr(block.plan.spec.window):
-        for done in cutlass.range(blocks - edge, blocks, unroll=1):
-            _take_steps(block, seat, tasks, _Step(before + done, (blocks - 1 - done) * tile_n, True, False))
-    for which in cutlass.range_constexpr(len(tasks)):
-        _finish(block, seat, work, tasks[which], before + blocks - 1)
-    return blocks
-
-
-def _drain(block: Block, seat: Seat, steps: Int32) -> None:
-    if not block.plan.p_in_s:
-        for tile in _own_tiles(block.plan, seat):
-            block.channel("P", tile).drain(steps)
+def _kv_tile_ranges(cta: Cta, work: Coord, rows: list[_Row]) -> tuple[Int32, Int32, Int32 | int]:
+    """A work tile's number of KV tiles, and the end and the start of the unmasked ones. The last is always masked."""
+    mask = cta.mask(work)
+    first_start = cta.q_stage_start(work, rows[0].q_stage).row
+    last_start = cta.q_stage_start(work, rows[-1].q_stage).row
+    unmasked_end = cutlass.min(mask.unmasked_end(first_start), mask.kv_tiles - 1)
+    unmasked_begin = 0
+    if cta.plan.spec.window:
+        unmasked_begin = cutlass.min(mask.unmasked_begin(last_start + ROWS - 1), unmasked_end)
+    return mask.kv_tiles, unmasked_end, unmasked_begin
 
 
 @cute.jit
-def compute_weights(block: Block, seat: Seat) -> None:
+def _run_work_tile(cta: Cta, thread: Thread, work: Coord, first_step: Int32) -> Int32:
+    """Runs the softmax of one work tile, and returns its number of steps.
+
+    KV tiles come last to first: those on the diagonal, then the unmasked ones, then those at the window's left edge.
+    """
+    tile_n = cta.plan.config.tile_n
+    rows = [_start_row(cta, thread, work, q_stage) for q_stage in _own_q_stages(cta.plan, thread)]
+    kv_tiles, unmasked_end, unmasked_begin = _kv_tile_ranges(cta, work, rows)
+    for done in cutlass.range(kv_tiles - unmasked_end, unroll=1):
+        _step_all_rows(cta, thread, rows, _Step(first_step + done, (kv_tiles - 1 - done) * tile_n, True, done == 0))
+    for number in cutlass.range(first_step + kv_tiles - unmasked_end, first_step + kv_tiles - unmasked_begin, unroll=1):
+        _step_all_rows(cta, thread, rows, _Step(number, Int32(0), False, False))
+    if const_expr(cta.plan.spec.window):
+        for done in cutlass.range(kv_tiles - unmasked_begin, kv_tiles, unroll=1):
+            _step_all_rows(cta, thread, rows, _Step(first_step + done, (kv_tiles - 1 - done) * tile_n, True, False))
+    for index in cutlass.range_constexpr(len(rows)):
+        _finish_row(cta, thread, work, rows[index], first_step + kv_tiles - 1)
+    return kv_tiles
+
+
+def _p_producer_tail(cta: Cta, thread: Thread, steps: Int32) -> None:
+    if not cta.plan.p_in_s:
+        for q_stage in _own_q_stages(cta.plan, thread):
+            cta.pipeline("P", q_stage).producer_tail(steps)
+
+
+@cute.jit
+def run_softmax_warps(cta: Cta, thread: Thread) -> None:
     steps = Int32(0)
-    for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        steps += _compute_tiles(block, seat, block.scheduler.tile(turn), steps)
-    _drain(block, seat, steps)
+    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
+        steps += _run_work_tile(cta, thread, cta.scheduler.work_tile(work_index), steps)
+    _p_producer_tail(cta, thread, steps)

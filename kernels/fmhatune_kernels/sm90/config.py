@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fmhatune_kernels.family import Knob
 
-# Consumer warpgroups, and whether they take turns at the tensor cores.
+# The number of consumer warpgroups, and whether they issue their GEMMs in ping-pong.
 LAYOUTS = {
     "1wg": (1, False),
     "2wg": (2, False),
@@ -14,21 +14,21 @@ LAYOUTS = {
 }
 
 KNOBS = (
-    Knob("tile_m", (64, 128, 192, 256), "Query rows per thread block"),
-    Knob("tile_n", tuple(range(32, 257, 16)), "Keys per step"),
-    Knob("p_path", ("rmem", "smem"), "Where the second product reads P"),
-    Knob("kv_stages", (2, 3, 4), "Depth of the K and V pipelines"),
-    Knob("thread_layout", tuple(LAYOUTS), "Consumer warpgroups, and whether they take turns"),
-    Knob("overlap", (False, True), "Run a block's softmax during the block before's second product"),
-    Knob("schedule", ("grid", "persistent"), "One tile a thread block, or one thread block an SM"),
-    Knob("q_path", ("smem", "rmem"), "Where the first product reads Q"),
+    Knob("tile_m", (64, 128, 192, 256), "Query rows of a CTA"),
+    Knob("tile_n", tuple(range(32, 257, 16)), "Keys of a KV tile"),
+    Knob("p_path", ("rmem", "smem"), "Whether the PV GEMM reads P from registers or from shared memory"),
+    Knob("kv_stages", (2, 3, 4), "Stages of the K pipeline, and of the V pipeline"),
+    Knob("thread_layout", tuple(LAYOUTS), "Consumer warpgroups, and whether they issue their GEMMs in ping-pong"),
+    Knob("overlap", (False, True), "Run a KV tile's softmax during the previous KV tile's PV GEMM"),
+    Knob("schedule", ("grid", "persistent"), "One work tile for each CTA, or persistent CTAs that take many"),
+    Knob("q_path", ("smem", "rmem"), "Whether the QK GEMM reads Q from shared memory or from registers"),
     Knob("o_path", ("smem", "rmem"), "Store O through shared memory and TMA, or straight from registers"),
     Knob(
         "rescale",
         ("always", "lazy", "speculative"),
-        "Rescale O at every step; when a maximum has grown 256-fold; or find no maximum until a weight is too large",
+        "Rescale O at every step; only when P would pass 256; or skip the row maximum until P would overflow",
     ),
-    Knob("ctas", (1, 2), "Thread blocks per cluster. Each of a pair loads half of K and V for both"),
+    Knob("ctas", (1, 2), "CTAs of a cluster. Each of a pair loads half of K and V, and multicasts it"),
 )
 
 

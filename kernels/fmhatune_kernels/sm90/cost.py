@@ -1,4 +1,4 @@
-"""What the estimate needs to know of a Hopper plan."""
+"""The cost of a Hopper plan, as the estimate needs it."""
 
 from fmhatune_kernels.anatomy import Anatomy, Chip, Work
 from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP, Plan
@@ -9,31 +9,38 @@ _BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, cou
 _FULL_SPILL = 64  # bytes. Plans with no register to spare were seen to spill 32 to 128, and to take twice as long.
 
 
-def _work(plan: Plan) -> Work:
-    config, hd = plan.config, plan.width
-    scores, slabs = config.tile_m * config.tile_n, config.tile_m // MMA_ROWS
+def _work_per_step(plan: Plan) -> Work:
+    config = plan.config
+    scores = config.tile_m * config.tile_n
     # A score is scaled, summed and, with its neighbour, rounded. Only speculation spares it the maximum.
     arithmetic = scores * (2.5 if plan.speculative else 3.5) + plan.warpgroups * WARPGROUP * _BOOKKEEPING
-    arithmetic += config.tile_m * hd * (config.rescale == "always")
-    operands = plan.q_bytes * (config.q_path == "smem") + 2 * plan.p_bytes
-    shared = 2 * plan.kv_bytes * (1 + slabs) + plan.warpgroups * operands
-    return Work(4 * scores * hd, scores, arithmetic, shared, 2 * plan.kv_bytes / config.ctas).capped(
-        scores * plan.spec.softcap
+    arithmetic += config.tile_m * plan.padded_hd * (config.rescale == "always")
+    kv_bytes = 2 * plan.kv_bytes
+    # TMA writes K and V once, and WGMMA reads them once for each 64 rows. P is written and then read.
+    kv_passes = 1 + config.tile_m // MMA_ROWS
+    q_and_p_bytes = plan.q_bytes * (config.q_path == "smem") + 2 * plan.p_bytes
+    work = Work(
+        mma_flops=4 * scores * plan.padded_hd,
+        exp=scores,
+        arithmetic=arithmetic,
+        shared_bytes=kv_bytes * kv_passes + plan.warpgroups * q_and_p_bytes,
+        global_bytes=kv_bytes / config.ctas,
     )
+    return work.capped(scores * plan.spec.softcap)
 
 
 def anatomy(plan: Plan) -> Anatomy:
     config = plan.config
     return Anatomy(
         chip=_CHIP,
-        work=_work(plan),
+        work=_work_per_step(plan),
         rows=config.tile_m,
         keys=config.tile_n,
         ctas=config.ctas,
-        blocks_per_sm=plan.blocks_per_sm,
+        blocks_per_sm=plan.ctas_per_sm,
         streams=plan.warpgroups,
         exposed=0.85 if config.overlap else 1.0,
-        # Consumers share each slot of K and V, so one also sits out the others' waits.
+        # Consumers share each stage of K and V, so one also sits out the others' waits.
         handshakes=plan.warpgroups * (3 + (not config.overlap) + (config.p_path == "smem")),
         staggered=plan.pingpong or plan.warpgroups == 1,
         stages=config.kv_stages,
@@ -41,5 +48,5 @@ def anatomy(plan: Plan) -> Anatomy:
         balanced=True,
         stored_bytes=plan.warpgroups * plan.q_bytes * (config.o_path == "rmem"),
         likely_spill_bytes=_FULL_SPILL * (plan.needed_registers == plan.consumer_registers),
-        q_waits_for_o=plan.q_stages > 1,
+        q_waits_for_o=plan.q_buffers > 1,
     )

@@ -1,4 +1,4 @@
-"""Where a search starts."""
+"""The default configs of the Hopper kernel, from which a search starts."""
 
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Spec

@@ -1,17 +1,18 @@
-"""Results that go straight from a consumer's registers to global memory."""
+"""Stores of O and the LSE that go straight from a consumer's registers to global memory."""
 
 from collections.abc import Sequence
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from fmhatune_kernels.device.sequences import Tile
+from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.vectors import VECTOR, copy_vector
-from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows, lane_in_row, rounded, row_of
+from fmhatune_kernels.sm90.fragments import LANES_PER_ROW, by_rows, converted, lane_in_row, row_of
 
 
 @cute.jit
-def store_lse(lse: cute.Tensor, at: Tile, end: Int32, values: Sequence[Float32]) -> None:
+def store_lse(lse: cute.Tensor, at: Coord, end: Int32, values: Sequence[Float32]) -> None:
+    """Stores the LSE of a warpgroup's rows, which start at `at`, but for those from row `end` on."""
     for index in cutlass.range_constexpr(len(values)):
         row = at.row + row_of(index)
         if (lane_in_row() == 0) & (row < end):
@@ -28,7 +29,7 @@ def _gather_vectors(row: cute.Tensor) -> cute.Tensor:
     pairs = cute.recast_tensor(values, Int32)
     for apart in (1, 2):
         lower = (lane_in_row() & apart) == 0
-        for left in (place for place in range(cute.size(pairs)) if not place & apart):
+        for left in (index for index in range(cute.size(pairs)) if not index & apart):
             low, high = pairs[left], pairs[left + apart]
             received = cute.arch.shuffle_sync_bfly(Int32(cutlass.select_(lower, high, low)), apart)
             pairs[left] = Int32(cutlass.select_(lower, low, received))
@@ -42,8 +43,9 @@ def _store_vector(values: cute.Tensor, row: cute.Pointer, index: int) -> None:
 
 
 @cute.jit
-def store_output(output: cute.Tensor, at: Tile, end: Int32, fragment: cute.Tensor) -> None:
-    rows = by_rows(rounded(fragment, output.element_type))
+def store_output(output: cute.Tensor, at: Coord, end: Int32, fragment: cute.Tensor) -> None:
+    """Stores a warpgroup's rows of O, which start at `at`, but for those from row `end` on and the padding columns."""
+    rows = by_rows(converted(fragment, output.element_type))
     whole, lanes_left = divmod(output.shape[3] // VECTOR, LANES_PER_ROW)
     for index in cutlass.range_constexpr(cute.size(rows, mode=[0])):
         values = _gather_vectors(rows[index, None])

@@ -1,7 +1,7 @@
 """WGMMA, and the way it spreads a matrix over a warpgroup's registers.
 
-Of each 64 rows a warp has 16, and a thread two, 8 apart. Four neighbouring threads share a row: of every 8 columns
-each has two.
+Of each 64 rows, a warp holds 16 and a thread holds two, 8 rows apart. Four neighbouring lanes share a row, and each
+holds two of every 8 columns.
 """
 
 from typing import Any
@@ -32,9 +32,9 @@ def column_of(index: int) -> int:
     return index // 2 * 8 + index % 2
 
 
-def make_mma(element: Any, width: int, a_path: str, b_major: OperandMajorMode) -> cute.TiledMma:
+def make_mma(element: Any, n: int, a_path: str, b_major: OperandMajorMode) -> cute.TiledMma:
     source = warpgroup.OperandSource.RMEM if a_path == "rmem" else warpgroup.OperandSource.SMEM
-    op = warpgroup.MmaF16BF16Op(element, Float32, (MMA_ROWS, width, 16), source, OperandMajorMode.K, b_major)
+    op = warpgroup.MmaF16BF16Op(element, Float32, (MMA_ROWS, n, 16), source, OperandMajorMode.K, b_major)
     return cute.make_tiled_mma(op)
 
 
@@ -42,63 +42,65 @@ def accumulator(mma: cute.TiledMma, rows: int, columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(mma.partition_shape_C((rows, columns)), Float32)
 
 
-def _slabs_and_size(fragment: cute.Tensor) -> tuple[int, int]:
+def _mma_tiles_and_size(fragment: cute.Tensor) -> tuple[int, int]:
+    """How many MMA tiles of 64 rows an accumulator has, and how many values a thread holds of each."""
     return cute.size(fragment, mode=[1]), cute.size(fragment, mode=[0])
 
 
 def by_rows(fragment: cute.Tensor) -> cute.Tensor:
-    """An accumulator as this thread's (row, column)."""
-    slabs, size = _slabs_and_size(fragment)
+    """A view of an accumulator that is indexed by this thread's (row, column)."""
+    mma_tiles, size = _mma_tiles_and_size(fragment)
     return cute.make_tensor(
-        fragment.iterator, cute.make_layout(((2, slabs), (2, size // 4)), stride=((2, size), (1, 4)))
+        fragment.iterator, cute.make_layout(((2, mma_tiles), (2, size // 4)), stride=((2, size), (1, 4)))
     )
 
 
 def as_operand(fragment: cute.Tensor) -> cute.Tensor:
-    """An accumulator's registers as the A operand of a next product: 16 columns of the one are a step of the other."""
-    slabs, size = _slabs_and_size(fragment)
-    layout = cute.make_layout(((2, 2, 2), slabs, size // 8), stride=((1, 2, 4), size, 8))
+    """A view of an accumulator as the A operand of another GEMM, in which each 16 columns are one step along K."""
+    mma_tiles, size = _mma_tiles_and_size(fragment)
+    layout = cute.make_layout(((2, 2, 2), mma_tiles, size // 8), stride=((1, 2, 4), size, 8))
     return cute.make_tensor(fragment.iterator, layout)
 
 
-def describe_a(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
+def smem_operand_a(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
     return mma.make_fragment_A(mma.get_slice(0).partition_A(tiles))
 
 
-def describe_b(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
+def smem_operand_b(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
     return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))
 
 
-def start_product(mma: cute.TiledMma, out: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean) -> None:
-    """Issues out (+)= a b as one group. It runs on until a `wait_group` covers it."""
+def issue_gemm(mma: cute.TiledMma, out: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean) -> None:
+    """Issues `out = a b`, or `out += a b`, as one WGMMA group. It runs on until a `wait_group` covers it."""
     atom = cute.make_mma_atom(mma.op)
     warpgroup.fence()
-    for step in range(cute.size(a, mode=[2])):
-        atom.set(warpgroup.Field.ACCUMULATE, accumulate if step == 0 else True)
-        cute.gemm(atom, out, a[None, None, step], b[None, None, step], out)
+    for k in range(cute.size(a, mode=[2])):
+        atom.set(warpgroup.Field.ACCUMULATE, accumulate if k == 0 else True)
+        cute.gemm(atom, out, a[None, None, k], b[None, None, k], out)
     warpgroup.commit_group()
 
 
-def narrow(source: cute.Tensor, target: cute.Tensor) -> None:
-    """Rounds to the target's type, a pair of values with each instruction."""
+def convert(source: cute.Tensor, target: cute.Tensor) -> None:
+    """Rounds a fragment to the target's type, a pair of values with each instruction."""
     target.store(source.load().to(target.element_type))
 
 
-def read_operand(mma: cute.TiledMma, tile: cute.Tensor, fragment: cute.Tensor) -> None:
+def load_operand(mma: cute.TiledMma, tile: cute.Tensor, fragment: cute.Tensor) -> None:
+    """Loads an A operand from shared memory into registers, by `ldmatrix`."""
     atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), tile.element_type)
-    mine = cute.make_tiled_copy_A(atom, mma).get_slice(_thread())
-    cute.copy(atom, mine.partition_S(tile), mine.retile(fragment))
+    thread_copy = cute.make_tiled_copy_A(atom, mma).get_slice(_thread())
+    cute.copy(atom, thread_copy.partition_S(tile), thread_copy.retile(fragment))
 
 
-def rounded(fragment: cute.Tensor, element: Any) -> cute.Tensor:
+def converted(fragment: cute.Tensor, element: Any) -> cute.Tensor:
     result = cute.make_rmem_tensor_like(fragment, element)
-    narrow(fragment, result)
+    convert(fragment, result)
     return result
 
 
-def write_tile(mma: cute.TiledMma, fragment: cute.Tensor, tile: cute.Tensor) -> None:
-    """Puts a rounded accumulator in shared memory where WGMMA or TMA may read it after a barrier."""
+def store_to_smem(mma: cute.TiledMma, fragment: cute.Tensor, tile: cute.Tensor) -> None:
+    """Stores a 16-bit accumulator to shared memory by `stmatrix`. WGMMA or TMA may read it after a barrier."""
     atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), tile.element_type)
-    mine = cute.make_tiled_copy_C(atom, mma).get_slice(_thread())
-    cute.copy(atom, mine.retile(fragment), mine.partition_D(tile))
+    thread_copy = cute.make_tiled_copy_C(atom, mma).get_slice(_thread())
+    cute.copy(atom, thread_copy.retile(fragment), thread_copy.partition_D(tile))
     cute.arch.fence_proxy("async.shared", space="cta")

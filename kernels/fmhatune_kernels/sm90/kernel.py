@@ -1,4 +1,4 @@
-"""The Hopper kernel's host side, and the split of a thread block into roles."""
+"""The Hopper kernel's host side, and the split of a CTA into warp roles."""
 
 from typing import Any
 
@@ -6,35 +6,36 @@ import cutlass
 from cutlass import const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from fmhatune_kernels.device import scheduler
-from fmhatune_kernels.device.mask import lengths_of
-from fmhatune_kernels.device.overhang import overhang
+from fmhatune_kernels.device.mask import seqlen_info
 from fmhatune_kernels.device.scaling import scaling_of
-from fmhatune_kernels.device.sequences import tma_view
+from fmhatune_kernels.device.scheduler import make_scheduler_params
 from fmhatune_kernels.device.signature import Given, entry_point
-from fmhatune_kernels.sm90.consumer import consume
+from fmhatune_kernels.device.tile_order import overhang
+from fmhatune_kernels.device.tma import TmaTensor, tma_view
+from fmhatune_kernels.sm90.cta import Cta, Params, make_scheduler, smem_layout
+from fmhatune_kernels.sm90.mainloop import run_consumer
 from fmhatune_kernels.sm90.plan import Plan
-from fmhatune_kernels.sm90.producer import serve_consumer, stream_keys_and_values
-from fmhatune_kernels.sm90.storage import Arguments, Block, Mapped, scheduler_of, tile_layout
+from fmhatune_kernels.sm90.producer import run_kv_warp, run_q_warp
 
 _WARPS = 4  # in a warpgroup
 
 
-def _prepare(block: Block) -> None:
-    arguments, plan = block.arguments, block.plan
+def _initialize(cta: Cta) -> None:
+    """Prefetches the tensor maps and initializes the mbarriers. One warp calls it."""
+    params, plan = cta.params, cta.plan
     with cute.arch.elect_one():
-        for mapped in (arguments.q, arguments.k, arguments.v):
-            cpasync.prefetch_descriptor(mapped.atom)
-        block.k_channel().initialize(_WARPS * plan.warpgroups)
-        block.v_channel().initialize(_WARPS * plan.warpgroups)
+        for tensor in (params.q, params.k, params.v):
+            cpasync.prefetch_descriptor(tensor.atom)
+        cta.k_pipeline().initialize(_WARPS * plan.warpgroups)
+        cta.v_pipeline().initialize(_WARPS * plan.warpgroups)
         for warpgroup in range(plan.warpgroups):
-            block.q_channel(warpgroup).initialize(_WARPS)
+            cta.q_pipeline(warpgroup).initialize(_WARPS)
         if plan.spec.varlen:
-            cute.arch.mbarrier_init(block.tail_barrier(), 1)
+            cute.arch.mbarrier_init(cta.v_tail_barrier(), 1)
     cute.arch.mbarrier_init_fence()
 
 
-def _meet(plan: Plan) -> None:
+def _sync_cluster(plan: Plan) -> None:
     if plan.config.ctas > 1:
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
@@ -43,65 +44,68 @@ def _meet(plan: Plan) -> None:
 
 
 @cute.jit
-def _take_roles(block: Block) -> None:
-    plan = block.plan
+def _run_warp_roles(cta: Cta) -> None:
+    """Warpgroup 0 is the producer: its warp 0 loads K and V, and the next warps serve one consumer each."""
+    plan = cta.plan
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp == 0:
-        _prepare(block)
-    _meet(plan)
+        _initialize(cta)
+    _sync_cluster(plan)
     if warp < _WARPS:
-        if const_expr(plan.reallocates):
+        if const_expr(plan.reallocates_registers):
             cute.arch.setmaxregister_decrease(plan.producer_registers)
         if warp == 0:
-            stream_keys_and_values(block)
+            run_kv_warp(cta)
         elif warp <= plan.warpgroups:
-            serve_consumer(block, warp - 1)
+            run_q_warp(cta, warp - 1)
     else:
-        if const_expr(plan.reallocates):
+        if const_expr(plan.reallocates_registers):
             cute.arch.setmaxregister_increase(plan.consumer_registers)
-        consume(block, (warp >> 2) - 1)
+        run_consumer(cta, (warp >> 2) - 1)
 
 
-def _map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, ctas: int = 1) -> Mapped:
-    by_head = tma_view(tensor, plan.width, clipped=False)
-    box = (rows, plan.width)
-    atom, coordinates = cpasync.make_tiled_tma_atom(op, by_head, tile_layout(plan, *box), box, num_multicast=ctas)
-    return Mapped(atom, coordinates)
+def _tma_tensor(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, ctas: int = 1) -> TmaTensor:
+    view = tma_view(tensor, plan.padded_hd, clipped=False)
+    box = (rows, plan.padded_hd)
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, smem_layout(plan, *box), box, num_multicast=ctas)
+    return TmaTensor(atom, coordinates)
 
 
 def generate(plan: Plan) -> Any:
+    """The plan's kernel with its host code, as a `cute.jit` function."""
     config = plan.config
 
     @cute.kernel
-    def attention(arguments: Arguments) -> None:
-        _take_roles(Block.create(plan, arguments))
+    def attention(params: Params) -> None:
+        _run_warp_roles(Cta.create(plan, params))
 
     def launch(given: Given, stream: Any) -> None:
         load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-        share = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.ctas > 1 else load
-        lengths = lengths_of(plan.spec, given)
-        resident = cutlass.max(given.sm_count * plan.blocks_per_sm // config.ctas, 1)
-        deal_to = resident if plan.spec.causal and plan.persistent else None
-        extent = scheduler.measure(given.q, given.k, lengths.queries, plan.span, deal_to)
-        arguments = Arguments(
-            q=_map(plan, load, given.q, plan.rows),
-            k=_map(plan, share, given.k, config.tile_n, config.ctas),
-            v=_map(plan, share, given.v, config.tile_n, config.ctas),
-            o=_map(plan, store, given.o, plan.rows),
-            output=given.o,
+        kv_load = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.ctas > 1 else load
+        seqlens = seqlen_info(plan.spec, given)
+        queries, keys = seqlens.queries, seqlens.keys
+        resident_clusters = cutlass.max(given.sm_count * plan.ctas_per_sm // config.ctas, 1)
+        pair_among = resident_clusters if plan.spec.causal and plan.persistent else None
+        scheduler_params = make_scheduler_params(given, queries, plan.cluster_tile_m, pair_among)
+        params = Params(
+            q=_tma_tensor(plan, load, given.q, plan.warpgroup_rows),
+            k=_tma_tensor(plan, kv_load, given.k, config.tile_n, config.ctas),
+            v=_tma_tensor(plan, kv_load, given.v, config.tile_n, config.ctas),
+            o=_tma_tensor(plan, store, given.o, plan.warpgroup_rows),
+            o_gmem=given.o,
             lse=given.lse,
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,
-            lengths=lengths,
-            overhang=overhang(lengths.queries.rows, lengths.keys.rows, plan.span, plan.rows, plan.config.tile_n),
-            extent=extent,
+            seqlens=seqlens,
+            overhang=overhang(queries.rows, keys.rows, plan.cluster_tile_m, plan.warpgroup_rows, config.tile_n),
+            scheduler=scheduler_params,
         )
-        attention(arguments).launch(
-            grid=(scheduler_of(plan, arguments).grid(resident) * config.ctas, 1, 1),
+        attention(params).launch(
+            grid=(make_scheduler(plan, params).grid_clusters(resident_clusters) * config.ctas, 1, 1),
             cluster=(config.ctas, 1, 1) if config.ctas > 1 else None,
             block=(plan.threads, 1, 1),
             smem=plan.smem_bytes,
-            min_blocks_per_mp=plan.max_blocks_per_sm,
+            min_blocks_per_mp=plan.max_ctas_per_sm,
             stream=stream,
         )
 

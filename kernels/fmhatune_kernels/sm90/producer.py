@@ -1,131 +1,137 @@
-"""The warps that move data: one streams K and V, and each consumer has one that brings its Q and takes its O."""
+"""The producer warps. The KV warp loads K and V. Each consumer has a Q warp, which loads its Q and stores its O."""
 
 from typing import Any
 
 import cutlass
 from cutlass import Int16, Int32, const_expr, cute
-from cutlass.cute.nvgpu import cpasync
 
-from fmhatune_kernels.device.channel import Channel
-from fmhatune_kernels.device.sequences import Tile
-from fmhatune_kernels.device.tail import Trimmer
-from fmhatune_kernels.sm90.storage import Block, Mapped
-
-
-def _ends(mapped: Mapped, at: Tile, tiles: cute.Tensor, slot: Int32, rank: Any = 0, ctas: int = 1) -> tuple[Any, Any]:
-    """The shared and the global end of a TMA copy of one tile. Rows past the tensor read as 0 and are not written."""
-    rows = cute.domain_offset((at.row, 0), mapped.coordinates[None, None, at.head, at.batch])
-    box = cute.local_tile(rows, (cute.size(tiles, mode=[0]), cute.size(tiles, mode=[1])), (0, 0))
-    near, far = cpasync.tma_partition(
-        mapped.atom, rank, cute.make_layout(ctas), cute.group_modes(tiles, 0, 2), cute.group_modes(box, 0, 2)
-    )
-    return near[None, slot], far
+from fmhatune_kernels.device.pipeline import Pipeline
+from fmhatune_kernels.device.sequences import Coord
+from fmhatune_kernels.device.tma import TmaTensor
+from fmhatune_kernels.device.v_tail import VTailLoader
+from fmhatune_kernels.sm90.cta import Cta
 
 
-def _load_block(block: Block, mapped: Mapped, at: Tile, tiles: cute.Tensor, channel: Channel, step: Int32) -> None:
-    """Each block of a pair copies half, into both."""
-    channel.acquire(step)
-    near, far = _ends(mapped, at, tiles, channel.slot(step), block.rank, channel.ctas)
-    to_both = {"mcast_mask": Int16(0b11)} if channel.ctas > 1 else {}
-    cute.copy(mapped.atom, far, near, tma_bar_ptr=channel.expect(step, block.plan.kv_bytes), **to_both)
+def _tma_operands(
+    tensor: TmaTensor, at: Coord, smem: cute.Tensor, stage: Int32, rank: Any = 0, ctas: int = 1
+) -> tuple[cute.Tensor, cute.Tensor]:
+    """The shared and the global operand of a TMA copy between one stage of `smem` and the tile that starts at `at`."""
+    all_stages, gmem = tensor.partition(at, smem, rank=rank, ctas=ctas)
+    return all_stages[None, stage], gmem
 
 
-def _load_keys(block: Block, at: Tile, step: Int32) -> None:
-    _load_block(block, block.arguments.k, at, block.k_tiles(), block.k_channel(), step)
+def _load_kv_tile(cta: Cta, tensor: TmaTensor, at: Coord, stages: cute.Tensor, pipeline: Pipeline, step: Int32) -> None:
+    """Loads a step's tile of K or V. Each CTA of a pair loads half, and multicasts it to both."""
+    pipeline.producer_acquire(step)
+    smem, gmem = _tma_operands(tensor, at, stages, pipeline.stage(step), cta.rank, pipeline.ctas)
+    multicast = {"mcast_mask": Int16(0b11)} if pipeline.ctas > 1 else {}
+    cute.copy(tensor.atom, gmem, smem, tma_bar_ptr=pipeline.producer_expect_tx(step, cta.plan.kv_bytes), **multicast)
 
 
-def _load_values(block: Block, at: Tile, step: Int32) -> None:
-    _load_block(block, block.arguments.v, at, block.v_tiles(), block.v_channel(), step)
+def _load_k(cta: Cta, at: Coord, step: Int32) -> None:
+    _load_kv_tile(cta, cta.params.k, at, cta.k_smem(), cta.k_pipeline(), step)
 
 
-def _trim_values(block: Block, trimmer: Trimmer, at: Tile, rows: Int32, step: Int32) -> None:
-    v, channel = block.arguments.v, block.v_channel()
-    channel.acquire(step)
-    near, far = _ends(v, at, block.v_tiles(), channel.slot(step))
-    matrix = block.v_tiles()[None, None, channel.slot(step)]
-    trimmer.load(lambda barrier: cute.copy(v.atom, far, near, tma_bar_ptr=barrier), matrix, rows, channel.full(step))
+def _load_whole_v(cta: Cta, at: Coord, step: Int32) -> None:
+    _load_kv_tile(cta, cta.params.v, at, cta.v_smem(), cta.v_pipeline(), step)
+
+
+def _load_v_tail(cta: Cta, tail_loader: VTailLoader, at: Coord, valid_rows: Int32, step: Int32) -> None:
+    v, pipeline = cta.params.v, cta.v_pipeline()
+    pipeline.producer_acquire(step)
+    smem, gmem = _tma_operands(v, at, cta.v_smem(), pipeline.stage(step))
+    v_tile = cta.v_smem()[None, None, pipeline.stage(step)]
+
+    def copy(barrier: cute.Pointer) -> None:
+        cute.copy(v.atom, gmem, smem, tma_bar_ptr=barrier)
+
+    tail_loader.load(copy, v_tile, valid_rows, pipeline.full_barrier(step))
 
 
 @cute.jit
-def _load_own_values(block: Block, trimmer: Any, at: Tile, rows: Int32, step: Int32) -> None:
-    """The sequence has `rows` left from `at` on."""
-    if const_expr(trimmer is None):
-        _load_values(block, at, step)
-    elif rows < block.plan.config.tile_n:
-        _trim_values(block, trimmer, at, rows, step)
+def _load_v(cta: Cta, tail_loader: Any, at: Coord, valid_rows: Int32, step: Int32) -> None:
+    """Loads a step's tile of V, whose sequence has `valid_rows` left. Only a packed batch has a `tail_loader`."""
+    if const_expr(tail_loader is None):
+        _load_whole_v(cta, at, step)
+    elif valid_rows < cta.plan.config.tile_n:
+        _load_v_tail(cta, tail_loader, at, valid_rows, step)
     else:
-        _load_values(block, at, step)
+        _load_whole_v(cta, at, step)
 
 
-def _keys_of(block: Block, turn: Int32) -> tuple[Int32, Int32, Tile]:
-    """A tile's number of key blocks, the keys from the first of them to the sequence's end, and where that lies."""
-    mask = block.mask(tile := block.tile(turn))
-    first = Tile(mask.origin, block.scheduler.kv_head(tile), tile.batch)
-    return mask.blocks, mask.keys, block.arguments.lengths.keys.for_load(first)
+def _kv_range(cta: Cta, work_index: Int32) -> tuple[Int32, Int32, Coord]:
+    """A work tile's number of KV tiles, the keys from the first of them to the sequence's end, and where that lies."""
+    work = cta.work_tile(work_index)
+    mask = cta.mask(work)
+    origin = Coord(mask.origin, cta.scheduler.kv_head(work), work.batch)
+    return mask.kv_tiles, mask.keys, cta.params.seqlens.keys.for_tma_load(origin)
 
 
-def _drain(block: Block, steps: Int32) -> None:
-    if block.plan.config.ctas > 1:
-        block.k_channel().drain(steps)
-        block.v_channel().drain(steps)
+def _kv_producer_tail(cta: Cta, steps: Int32) -> None:
+    if cta.plan.config.ctas > 1:
+        cta.k_pipeline().producer_tail(steps)
+        cta.v_pipeline().producer_tail(steps)
 
 
 @cute.jit
-def stream_keys_and_values(block: Block) -> None:
-    """From each tile's last key block to its first. V trails K by a step, which is the order in which slots free."""
-    step = rows = Int32(0)
-    trimmer = Trimmer.create(block.tail_barrier()) if const_expr(block.plan.spec.varlen) else None
-    before = Tile(Int32(0), Int32(0), Int32(0))
-    for turn in cutlass.range(block.scheduler.count(), unroll=1):
-        blocks, keys, first = _keys_of(block, turn)
-        for done in cutlass.range(blocks, unroll=1):
-            at = Tile(first.row + (blocks - 1 - done) * block.plan.config.tile_n, first.head, first.batch)
-            _load_keys(block, at, step)
+def run_kv_warp(cta: Cta) -> None:
+    """Loads each work tile's KV tiles, last to first. V trails K by a step, the order in which stages are released."""
+    step = valid_rows = Int32(0)
+    tail_loader = VTailLoader.create(cta.v_tail_barrier()) if const_expr(cta.plan.spec.varlen) else None
+    previous = Coord(Int32(0), Int32(0), Int32(0))
+    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
+        kv_tiles, keys, origin = _kv_range(cta, work_index)
+        for done in cutlass.range(kv_tiles, unroll=1):
+            at = Coord(origin.row + (kv_tiles - 1 - done) * cta.plan.config.tile_n, origin.head, origin.batch)
+            _load_k(cta, at, step)
             if step > 0:
-                _load_own_values(block, trimmer, before, rows, step - 1)
-            before, rows = at, keys - (at.row - first.row)
+                _load_v(cta, tail_loader, previous, valid_rows, step - 1)
+            previous = at
+            valid_rows = keys - (at.row - origin.row)
             step += 1
-    _load_own_values(block, trimmer, before, rows, step - 1)
-    _drain(block, step)
+    _load_v(cta, tail_loader, previous, valid_rows, step - 1)
+    _kv_producer_tail(cta, step)
 
 
-def _queries_of(block: Block, warpgroup: Int32, turn: Int32) -> Tile:
-    return block.arguments.lengths.queries.for_load(block.share(warpgroup, block.tile(turn)))
+def _q_start(cta: Cta, warpgroup: Int32, work_index: Int32) -> Coord:
+    return cta.params.seqlens.queries.for_tma_load(cta.warpgroup_start(warpgroup, cta.work_tile(work_index)))
 
 
-def _load_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
-    q, channel = block.arguments.q, block.q_channel(warpgroup)
-    near, far = _ends(q, _queries_of(block, warpgroup, turn), block.q_tiles(warpgroup), channel.slot(turn))
-    cute.copy(q.atom, far, near, tma_bar_ptr=channel.expect(turn, block.plan.q_bytes))
+def _load_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
+    q, pipeline = cta.params.q, cta.q_pipeline(warpgroup)
+    at = _q_start(cta, warpgroup, work_index)
+    smem, gmem = _tma_operands(q, at, cta.q_smem(warpgroup), pipeline.stage(work_index))
+    cute.copy(q.atom, gmem, smem, tma_bar_ptr=pipeline.producer_expect_tx(work_index, cta.plan.q_bytes))
 
 
-def _prefetch_queries(block: Block, warpgroup: Int32, turn: Int32) -> None:
-    _, far = _ends(block.arguments.q, _queries_of(block, warpgroup, turn), block.q_tiles(warpgroup), Int32(0))
-    cute.prefetch(block.arguments.q.atom, far)
+def _prefetch_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
+    _, gmem = _tma_operands(cta.params.q, _q_start(cta, warpgroup, work_index), cta.q_smem(warpgroup), Int32(0))
+    cute.prefetch(cta.params.q.atom, gmem)
 
 
-def _store_output(block: Block, warpgroup: Int32, turn: Int32) -> None:
-    slot = block.q_channel(warpgroup).slot(turn)
-    near, far = _ends(block.arguments.o, _queries_of(block, warpgroup, turn), block.q_tiles(warpgroup), slot)
-    cute.copy(block.arguments.o.atom, near, far)
+def _store_o(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
+    """Stores a finished O from its Q's buffer, and waits until TMA has read it, so that the next Q may come in."""
+    stage = cta.q_pipeline(warpgroup).stage(work_index)
+    smem, gmem = _tma_operands(cta.params.o, _q_start(cta, warpgroup, work_index), cta.q_smem(warpgroup), stage)
+    cute.copy(cta.params.o.atom, smem, gmem)
     cute.arch.cp_async_bulk_commit_group()
     cute.arch.cp_async_bulk_wait_group(0, read=True)
     cute.arch.sync_warp()
 
 
 @cute.jit
-def serve_consumer(block: Block, warpgroup: Int32) -> None:
-    """A slot that the consumer releases holds its finished O, if O goes through shared memory."""
-    plan, count = block.plan, block.scheduler.count()
-    acquire = block.q_channel(warpgroup).acquire
-    for turn in cutlass.range(count + plan.q_stages, unroll=1):
-        if const_expr(plan.persistent and plan.q_stages == 1):  # noqa: SIM102
-            # The only slot frees just before it is needed again: too late for a trip to device memory.
-            if turn < count:
-                _prefetch_queries(block, warpgroup, turn)
-        acquire(turn)
+def run_q_warp(cta: Cta, warpgroup: Int32) -> None:
+    """Loads one consumer's Q. With `o_path` smem, a buffer that the consumer releases holds an O to store first."""
+    plan, work_count = cta.plan, cta.scheduler.work_count()
+    acquire = cta.q_pipeline(warpgroup).producer_acquire
+    for work_index in cutlass.range(work_count + plan.q_buffers, unroll=1):
+        if const_expr(plan.persistent and plan.q_buffers == 1):  # noqa: SIM102
+            # The only buffer is released just before it is needed again: too late for a trip to device memory.
+            if work_index < work_count:
+                _prefetch_q(cta, warpgroup, work_index)
+        acquire(work_index)
         if const_expr(plan.config.o_path == "smem"):  # noqa: SIM102
-            if turn >= plan.q_stages:
-                _store_output(block, warpgroup, turn - plan.q_stages)
-        if turn < count:
-            _load_queries(block, warpgroup, turn)
+            if work_index >= plan.q_buffers:
+                _store_o(cta, warpgroup, work_index - plan.q_buffers)
+        if work_index < work_count:
+            _load_q(cta, warpgroup, work_index)

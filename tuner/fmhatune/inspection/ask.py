@@ -27,7 +27,7 @@ class Verification:
         where = "in the emulator" if self.evidence == "emulated" else "on the GPU"
         if self.complaint:
             return f"Not verified {where}: {self.complaint}"
-        return f"Verified {where}: every value is where the table says, and a product with the identity returns it."
+        return f"Verified {where}: every value is where the table says, and a GEMM with the identity returns it."
 
 
 def _in_worker(nursery: Nursery, target: str, *arguments: Any) -> Any:
@@ -49,7 +49,7 @@ def layouts_of(tiles: Sequence[Tile]) -> list[Layouts]:
 
 
 def verify(probes: Sequence[tuple[Layouts, str]]) -> Verification:
-    """Each probe is a set of layouts and a route, as `probe.compile_into` names them."""
+    """Checks each set of layouts with a probe kernel, on the route that is paired with it (`probe.compile_into`)."""
     link.c_compiler()
     card = machine.card_for("sm100")
     evidence = "measured" if card else "emulated"

@@ -12,7 +12,7 @@ Mode = tuple[tuple[int, int], ...]  # sizes and strides, the fastest first
 
 @dataclass(frozen=True)
 class Tile:
-    """All that the layouts of S, P and O depend on. `width` is the second product's: the head size."""
+    """All that the layouts of S, P and O depend on. `width` is the PV GEMM's n, which is the head size."""
 
     dtype: str
     width: int
@@ -22,7 +22,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Matrix:
-    """`text` is the layout as the DSL prints it."""
+    """A layout of rows and columns. `text` is the layout as the DSL prints it."""
 
     text: str
     rows: Mode
@@ -45,8 +45,11 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Shared:
-    """A swizzle XORs `bits` bits of the byte address, from bit `base + shift` on, into those from bit `base` on."""
+class InSmem:
+    """A matrix in shared memory, with its swizzle.
+
+    The swizzle XORs `bits` bits of the byte address, from bit `base + shift` on, into those from bit `base` on.
+    """
 
     matrix: Matrix
     bits: int
@@ -73,7 +76,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class InTmem:
-    """`packing` elements share a 32-bit column."""
+    """A matrix in tensor memory, in which `packing` elements share a 32-bit column."""
 
     matrix: Matrix
     packing: int
@@ -87,7 +90,7 @@ class InTmem:
         return self.cell(0, self.matrix.width - 1).column + 1
 
 
-class Share(NamedTuple):
+class ThreadPart(NamedTuple):
     """The 32-bit words of a matrix that one thread copies: how many, and the first and last as (lane, column)."""
 
     thread: int
@@ -102,6 +105,6 @@ class Layouts:
     s: InTmem
     o: InTmem
     p_tmem: InTmem
-    p_smem: Shared
-    loads: tuple[Share, ...]  # of S
-    stores: tuple[Share, ...]  # of P, to tensor memory
+    p_smem: InSmem
+    loads: tuple[ThreadPart, ...]  # of S
+    stores: tuple[ThreadPart, ...]  # of P, to tensor memory

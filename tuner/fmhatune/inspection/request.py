@@ -29,7 +29,7 @@ def plan_of(hd: int, dtype: str, given: Mapping[str, object]) -> Plan:
 def tile_of(width: int, dtype: str, given: Mapping[str, object], p_path: str) -> Tile:
     default = FAMILY.default(spec_of(64, dtype))
     if width not in _SIZES:
-        raise UsageError(f"hd {width} is no width of a product: use a multiple of 16 up to 256")
+        raise UsageError(f"hd {width} is no width of a GEMM: use a multiple of 16 up to 256")
     knobs = narrow({**knobs_of(FAMILY), "tile_n": _SIZES}, {name: [value] for name, value in given.items()})
     if p_path not in knobs["p_path"]:
         raise UsageError(f"this view shows p_path={p_path}, not {given['p_path']}")

@@ -1,4 +1,4 @@
-"""Holds the tables against what a small kernel does, on a Blackwell GPU or in the emulator. This runs in a worker."""
+"""Compares the tables with what a small kernel does, on a Blackwell GPU or in the emulator. This runs in a worker."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -47,7 +47,7 @@ def _expect(what: str, got: torch.Tensor, wanted: torch.Tensor) -> None:
 
 
 def _check(folder: Path, layouts: Layouts, route: str, on_gpu: bool) -> None:
-    """Each value is its own row, then its own column: both types hold those exactly, and together they name a cell."""
+    """Runs the probe with each element of A set to its row, and again to its column. Both types hold those exactly."""
     tile, dtype = layouts.tile, DTYPES[layouts.tile.dtype]
     n, k = (tile.tile_n, tile.width) if route == "scores" else (tile.width, tile.tile_n)
     c_places = _tmem_places(layouts.s if route == "scores" else layouts.o)

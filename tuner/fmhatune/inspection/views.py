@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fmhatune.inspection.layouts import ROWS, Layouts, Share
+from fmhatune.inspection.layouts import ROWS, Layouts, ThreadPart
 from fmhatune.inspection.picture import Picture
 from fmhatune_kernels.sm100.plan import TMEM_COLUMNS, Plan
 
@@ -62,23 +62,23 @@ def smem_p(layouts: Layouts, at: At | None) -> View:
     return View(json, lines, _draw_smem(layouts, title))
 
 
-class _Stretch(NamedTuple):
+class _ColumnRange(NamedTuple):
     name: str
     start: int
     columns: int
 
 
-def _column_map(plan: Plan) -> list[_Stretch]:
-    stretches = []
+def _column_map(plan: Plan) -> list[_ColumnRange]:
+    ranges = []
     for name in "OSP":
-        region = plan.columns(name)
+        region = plan.tmem_region(name)
         for index in range(region.copies):
-            tile, buffer = divmod(index, region.copies // plan.tiles)
-            label = f"{name}{tile}" + (f".{buffer}" if region.copies > plan.tiles else "")
-            stretches.append(_Stretch(label, region.start + index * region.pitch, region.size))
+            q_stage, buffer = divmod(index, region.copies // plan.q_stages)
+            label = f"{name}{q_stage}" + (f".{buffer}" if region.copies > plan.q_stages else "")
+            ranges.append(_ColumnRange(label, region.start + index * region.pitch, region.size))
     if (end := plan.tmem[-1].end) < TMEM_COLUMNS:
-        stretches.append(_Stretch("free", end, TMEM_COLUMNS - end))
-    return sorted(stretches, key=lambda stretch: stretch.start)
+        ranges.append(_ColumnRange("free", end, TMEM_COLUMNS - end))
+    return sorted(ranges, key=lambda each: each.start)
 
 
 def _draw_tmem(plan: Plan, title: str) -> Picture:
@@ -92,15 +92,15 @@ def _draw_tmem(plan: Plan, title: str) -> Picture:
     return picture
 
 
-def _cells(share: Share) -> str:
-    return f"lane {share.first[0]}, columns {share.first[1]}-{share.last[1]}"
+def _cells(part: ThreadPart) -> str:
+    return f"lane {part.first[0]}, columns {part.first[1]}-{part.last[1]}"
 
 
 def tmem(layouts: Layouts, plan: Plan) -> View:
     held = {"S": layouts.s, "P": layouts.p_tmem, "O": layouts.o}
     if not plan.p_in_tmem:
         del held["P"]
-    stretches, load, store = _column_map(plan), layouts.loads[0].words, layouts.stores[0].words
+    ranges, load, store = _column_map(plan), layouts.loads[0].words, layouts.stores[0].words
     title = f"Tensor memory at hd {plan.spec.hd}, {plan.spec.dtype}: {plan.tmem_columns} columns allocated"
     threads = (
         [own.thread, _cells(own), _cells(out) if plan.p_in_tmem else f"row {out.first[0]}, in shared memory"]
@@ -110,7 +110,7 @@ def tmem(layouts: Layouts, plan: Plan) -> View:
         title,
         " ".join(f"{name}={value}" for name, value in vars(plan.config).items()),
         *_table(["matrix", "columns", "layout"], ([name, it.columns, it.matrix.text] for name, it in held.items())),
-        *_table(["columns", "hold"], ([f"{it.start}-{it.start + it.columns - 1}", it.name] for it in stretches)),
+        *_table(["columns", "hold"], ([f"{it.start}-{it.start + it.columns - 1}", it.name] for it in ranges)),
         *(["Each P overwrites the first half of its S."] if plan.p_in_s else []),
         *_table(["thread", f"loads {load} floats of S", f"stores {store} words of P"], threads),
     ]
@@ -119,7 +119,7 @@ def tmem(layouts: Layouts, plan: Plan) -> View:
         "load_per_thread": load,
         "store_per_thread": store,
         "layouts": {name: layout.matrix.text for name, layout in held.items()},
-        "map": [stretch._asdict() for stretch in stretches],
+        "map": [each._asdict() for each in ranges],
         "config": vars(plan.config),
     }
     return View(json, lines, _draw_tmem(plan, title))
@@ -129,7 +129,7 @@ def _draw_p_map(all_layouts: Sequence[Layouts]) -> Picture:
     picture = Picture()
     for number, layouts in enumerate(all_layouts):
         top = 230 * number
-        picture.text(0, top + 10, f"Second product of width {layouts.tile.width}: the first lanes and columns")
+        picture.text(0, top + 10, f"PV GEMM of width {layouts.tile.width}: the first lanes and columns")
         for name, layout, y in (("S", layouts.s, top + 36), ("P", layouts.p_tmem, top + 130)):
             width = 112 / layout.packing
             for m in range(3):
@@ -157,7 +157,7 @@ def p_map(all_layouts: Sequence[Layouts], at: At | None) -> View:
         for point in points
     )
     lines = [
-        f"S[m, k] as the first product's accumulator, and P[m, k] as the second's operand: {first.tile.dtype}",
+        f"S[m, k] as the QK GEMM's accumulator, and P[m, k] as the PV GEMM's operand: {first.tile.dtype}",
         f"S: {first.s.matrix.text}",
         *(f"P at width {layouts.tile.width}: {layouts.p_tmem.matrix.text}" for layouts in all_layouts),
         *_table(["width", "m", "k", "S lane", "S column", "P lane", "P column", "P half"], body),

@@ -1,13 +1,12 @@
-"""Moves a part of a thread's own row of a 128-row matrix between registers and tensor or shared memory."""
+"""Copies a chunk of a thread's own row of a 128-row matrix between registers and tensor or shared memory."""
 
 from typing import Any
 
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import tcgen05
 
+from fmhatune_kernels.device.vectors import VECTOR, copy_vector
 from fmhatune_kernels.sm100.plan import ROWS, WARP
-
-_VECTOR = 8  # 16-bit elements in the widest shared-memory store
 
 
 def tmem_copy(op: Any, matrix: cute.Tensor, width: int) -> cute.TiledCopy:
@@ -16,8 +15,8 @@ def tmem_copy(op: Any, matrix: cute.Tensor, width: int) -> cute.TiledCopy:
     return tcgen05.make_tmem_copy(atom, cute.local_tile(matrix, (ROWS, width), (0, 0)))
 
 
-def load(matrix: cute.Tensor, warp: Int32, chunk: Any, width: int) -> cute.Tensor:
-    """A warp starts to read chunk number `chunk` of its rows. The result may be used after `await_loads`."""
+def load_tmem(matrix: cute.Tensor, warp: Int32, chunk: Any, width: int) -> cute.Tensor:
+    """Starts to load chunk number `chunk` of a warp's rows. The result is ready after `wait_for_tmem_loads`."""
     copy = tmem_copy(tcgen05.Ld32x32bOp, matrix, width)
     part = copy.get_slice(warp * WARP)
     values = cute.make_rmem_tensor(part.partition_D(cute.make_identity_tensor((ROWS, width))).shape, Float32)
@@ -25,8 +24,8 @@ def load(matrix: cute.Tensor, warp: Int32, chunk: Any, width: int) -> cute.Tenso
     return cute.make_tensor(values.iterator, width)
 
 
-def store(matrix: cute.Tensor, warp: Int32, chunk: Any, values: cute.Tensor) -> None:
-    """A warp starts to write a chunk of its rows. Pairs of 16-bit elements travel as words."""
+def store_tmem(matrix: cute.Tensor, warp: Int32, chunk: Any, values: cute.Tensor) -> None:
+    """Starts to store a chunk of a warp's rows. Each pair of 16-bit elements takes one 32-bit column."""
     matrix, values = cute.recast_tensor(matrix, Float32), cute.recast_tensor(values, Float32)
     width = cute.size(values)
     copy = tmem_copy(tcgen05.St32x32bOp, matrix, width)
@@ -35,24 +34,23 @@ def store(matrix: cute.Tensor, warp: Int32, chunk: Any, values: cute.Tensor) -> 
     cute.copy(copy, source, part.partition_D(cute.local_tile(matrix, (ROWS, width), (0, chunk))))
 
 
-def await_loads() -> None:
+def wait_for_tmem_loads() -> None:
     cute.arch.fence_view_async_tmem_load()
 
 
-def await_stores() -> None:
+def wait_for_tmem_stores() -> None:
     cute.arch.fence_view_async_tmem_store()
 
 
-def store_shared(matrix: cute.Tensor, row: Int32, chunk: Any, values: cute.Tensor) -> None:
-    """16 bytes at a time. The swizzle spreads eight neighbouring rows over all the banks, so none conflict."""
-    atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), matrix.element_type, num_bits_per_copy=128)
-    vectors = cute.size(values) // _VECTOR
+def store_smem(matrix: cute.Tensor, row: Int32, chunk: Any, values: cute.Tensor) -> None:
+    """Stores a chunk 16 bytes at a time. The swizzle spreads eight adjacent rows over the banks, so none conflict."""
+    vectors = cute.size(values) // VECTOR
     for index in range(vectors):
-        target = cute.local_tile(matrix[row, None], (_VECTOR,), (chunk * vectors + index,))
-        cute.copy(atom, cute.local_tile(values, (_VECTOR,), (index,)), target)
+        target = cute.local_tile(matrix[row, None], (VECTOR,), (chunk * vectors + index,))
+        copy_vector(cute.local_tile(values, (VECTOR,), (index,)), target)
 
 
-def narrow(values: cute.Tensor, dtype: Any) -> cute.Tensor:
+def converted(values: cute.Tensor, dtype: Any) -> cute.Tensor:
     rounded = cute.make_rmem_tensor(cute.size(values), dtype)
     rounded.store(values.load().to(dtype))
     return rounded

@@ -1,10 +1,10 @@
-"""A hold on the order that ptxas gives to instructions."""
+"""Stops ptxas from moving a WGMMA wait ahead of the arithmetic that is meant to overlap the GEMM."""
 
 from cutlass import Float32
 from cutlass._mlir.dialects import llvm
 
 # Within a basic block ptxas moves a wait upwards, and across a branch it moves arithmetic downwards, unless the branch
-# needs its result. It would turn a branch round one instruction into a predicate, so this goes round two.
+# needs its result. It would turn a branch over one instruction into a predicate, so this one skips two.
 _BRANCH_ON = """{
 .reg .pred number;
 setp.num.f32 number, $0, $0;

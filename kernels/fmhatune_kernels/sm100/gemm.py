@@ -1,4 +1,4 @@
-"""The two products, and the layouts that the DSL gives their operands. `tune inspect` reads the same ones."""
+"""The QK and PV GEMMs, and the layouts that the DSL gives their operands. `tune inspect` shows the same ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +15,8 @@ def cta_group(ctas: int) -> Any:
 
 
 @dataclass(frozen=True)
-class Product:
-    """C[m, n] += A[m, k] B[n, k], with 128 rows in each of `ctas` blocks. Each block holds its share of B's n."""
+class Gemm:
+    """The GEMM C[m, n] += A[m, k] B[n, k], with 128 rows in each of `ctas` CTAs. A pair splits B along n."""
 
     dtype: Any
     n: int
@@ -26,12 +26,12 @@ class Product:
     b_transposed: bool
 
     @classmethod
-    def of_scores(cls, dtype: Any, hd: int, tile_n: int, ctas: int) -> "Product":
+    def qk(cls, dtype: Any, hd: int, tile_n: int, ctas: int) -> "Gemm":
         return cls(dtype, tile_n, hd, ctas, a_in_tmem=False, b_transposed=False)
 
     @classmethod
-    def of_output(cls, dtype: Any, hd: int, tile_n: int, ctas: int, p_in_tmem: bool) -> "Product":
-        return cls(dtype, hd, tile_n, ctas, a_in_tmem=p_in_tmem, b_transposed=True)
+    def pv(cls, dtype: Any, hd_v: int, tile_n: int, ctas: int, p_in_tmem: bool) -> "Gemm":
+        return cls(dtype, hd_v, tile_n, ctas, a_in_tmem=p_in_tmem, b_transposed=True)
 
     @property
     def _shape(self) -> tuple[int, int, int]:
@@ -45,7 +45,7 @@ class Product:
         )
 
     def a_layout(self) -> cute.ComposedLayout:
-        """In shared memory, as ((m, k within an instruction), 1, instruction)."""
+        """A's layout in shared memory, as ((m, k within an instruction), 1, instruction)."""
         staged = blackwell_helpers.make_smem_layout_a(self.mma(), self._shape, self.dtype, 1)
         return cute.select(staged, mode=[0, 1, 2])
 
@@ -54,7 +54,7 @@ class Product:
         return cute.select(staged, mode=[0, 1, 2])
 
     def a_tmem_layout(self) -> cute.Layout:
-        """Counted in elements, two to a column."""
+        """A's layout in tensor memory. It counts elements, of which a column holds two."""
         mma = self.mma()
         return mma.make_fragment_A(mma.partition_shape_A((ROWS * self.ctas, self.k))).layout
 
@@ -63,23 +63,24 @@ class Product:
         return mma.make_fragment_C(mma.partition_shape_C(self._shape[:2])).layout
 
     def issue(self, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Any) -> None:
-        """Called by a whole warp, of which one thread issues."""
+        """Issues the GEMM, one instruction for each 16 of k. A whole warp calls it, and one thread issues."""
         mma = self.mma()
-        a, b = a if self.a_in_tmem else mma.make_fragment_A(a), mma.make_fragment_B(b)
+        a = a if self.a_in_tmem else mma.make_fragment_A(a)
+        b = mma.make_fragment_B(b)
         for part in range(cute.size(b, mode=[2])):
             mma.set(tcgen05.Field.ACCUMULATE, accumulate if part == 0 else True)
             cute.gemm(mma, c, a[None, None, part], b[None, None, part], c)
 
 
 def as_matrix(operand: Any) -> Any:
-    """An operand's or accumulator's tensor or layout, indexed by (row, column)."""
+    """A view of an operand's or an accumulator's tensor or layout that is indexed by (row, column)."""
     rows = cute.size(operand, mode=[0, 0])
     matrix = cute.composition(operand, cute.make_layout((rows, cute.size(operand) // rows)))
     return cute.coalesce(matrix, target_profile=(1, 1))
 
 
 def in_smem(start: cute.Pointer, layout: cute.ComposedLayout, dtype: Any) -> cute.Tensor:
-    """The swizzle goes with the pointer, because the hardware applies it to byte addresses."""
+    """A tensor in shared memory. The swizzle goes with the pointer, since the hardware applies it to byte addresses."""
     return cute.make_tensor(cute.recast_ptr(start, layout.inner, dtype), layout.outer)
 
 

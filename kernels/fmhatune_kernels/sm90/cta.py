@@ -1,0 +1,138 @@
+"""The kernel's parameters, and a CTA's shared memory and pipelines, laid out as the plan says."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import AddressSpace, Int32, Int64, Uint8, cute, select_
+from cutlass.cute.nvgpu.warpgroup import SmemLayoutAtomKind, make_smem_layout_atom
+
+from fmhatune_kernels.device.mask import Mask, SeqlenInfo
+from fmhatune_kernels.device.pipeline import Pipeline
+from fmhatune_kernels.device.scaling import Scaling
+from fmhatune_kernels.device.scheduler import TileScheduler
+from fmhatune_kernels.device.sequences import Coord
+from fmhatune_kernels.device.signature import element_type
+from fmhatune_kernels.device.tile_order import SchedulerParams
+from fmhatune_kernels.device.tma import TmaTensor
+from fmhatune_kernels.sm90.plan import Plan
+
+# By the 16-bit columns of one swizzled row, the widest first.
+_SWIZZLES = {64: SmemLayoutAtomKind.K_SW128, 32: SmemLayoutAtomKind.K_SW64, 16: SmemLayoutAtomKind.K_SW32}
+
+
+class Params(NamedTuple):
+    """What the host passes to the kernel."""
+
+    q: TmaTensor
+    k: TmaTensor
+    v: TmaTensor
+    o: TmaTensor
+    o_gmem: cute.Tensor  # for stores straight from registers
+    lse: cute.Tensor
+    scaling: Scaling
+    store_lse: Int32
+    seqlens: SeqlenInfo
+    overhang: Int32
+    scheduler: SchedulerParams
+
+
+def smem_layout(plan: Plan, *shape: int) -> cute.ComposedLayout:
+    """The layout of (rows, columns[, stages]) with contiguous columns, under the widest swizzle that divides them."""
+    swizzle = next(kind for columns, kind in _SWIZZLES.items() if shape[1] % columns == 0)
+    atom = make_smem_layout_atom(swizzle, element_type(plan.spec))
+    return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
+
+
+def make_scheduler(plan: Plan, params: Params) -> TileScheduler:
+    return TileScheduler(
+        params.scheduler,
+        params.seqlens.queries,
+        tile_m=plan.cluster_tile_m,
+        balanced=plan.spec.causal,
+        persistent=plan.persistent,
+        ctas=plan.config.ctas,
+    )
+
+
+@dataclass(frozen=True)
+class Cta:
+    """What all the warp roles of a CTA share: its work tiles, its shared memory and its pipelines."""
+
+    plan: Plan
+    params: Params
+    smem: cute.Pointer
+
+    @classmethod
+    def create(cls, plan: Plan, params: Params) -> "Cta":
+        # ptxas would rather make the address again at each use than keep it, from a slow special register.
+        # It cannot see through a shuffle.
+        address = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()))
+        return cls(plan, params, cute.make_ptr(Uint8, address, AddressSpace.smem, assumed_align=1024))
+
+    @property
+    def scheduler(self) -> TileScheduler:
+        return make_scheduler(self.plan, self.params)
+
+    @property
+    def rank(self) -> Any:
+        """This CTA's rank in its cluster."""
+        return cute.arch.block_idx()[0] & 1 if self.plan.config.ctas > 1 else 0
+
+    @property
+    def _overhangs(self) -> bool:
+        return self.plan.spec.causal and not self.plan.spec.varlen
+
+    def work_tile(self, work_index: Int32) -> Coord:
+        """Where a work tile starts. A causal one is shifted by the overhang, so a head's first may start below 0."""
+        work = self.scheduler.work_tile(work_index)
+        return work._replace(row=work.row - self.params.overhang) if self._overhangs else work
+
+    def warpgroup_start(self, warpgroup: Int32, work: Coord) -> Coord:
+        """Where a consumer's rows of a work tile start. Rows below 0 are moved past the end, where TMA clips them."""
+        row = work.row + self.rank * self.plan.config.tile_m + warpgroup * self.plan.warpgroup_rows
+        if self._overhangs:
+            row = Int32(select_(row < 0, self.params.seqlens.queries.rows, row))
+        return work._replace(row=row)
+
+    def mask(self, work: Coord) -> Mask:
+        return Mask.of(self.plan.spec, self.params.seqlens, work, self.plan.cluster_tile_m, self.plan.config.tile_n)
+
+    def _smem_tensor(self, offset: Any, *shape: int) -> cute.Tensor:
+        layout = smem_layout(self.plan, *shape)
+        start = self.smem + (offset if isinstance(offset, int) else cute.assume(offset, divby=1024))
+        return cute.make_tensor(cute.recast_ptr(start, layout.inner, element_type(self.plan.spec)), layout.outer)
+
+    def k_smem(self) -> cute.Tensor:
+        plan = self.plan
+        return self._smem_tensor(0, plan.config.tile_n, plan.padded_hd, plan.config.kv_stages)
+
+    def v_smem(self) -> cute.Tensor:
+        plan = self.plan
+        return self._smem_tensor(plan.v_offset, plan.config.tile_n, plan.padded_hd, plan.config.kv_stages)
+
+    def q_smem(self, warpgroup: Int32) -> cute.Tensor:
+        plan = self.plan
+        offset = plan.q_offset + warpgroup * (plan.q_buffers * plan.q_bytes)
+        return self._smem_tensor(offset, plan.warpgroup_rows, plan.padded_hd, plan.q_buffers)
+
+    def p_smem(self, warpgroup: Int32) -> cute.Tensor:
+        plan = self.plan
+        return self._smem_tensor(plan.p_offset + warpgroup * plan.p_bytes, plan.warpgroup_rows, plan.config.tile_n)
+
+    def _barriers(self, stages_before: Any) -> cute.Pointer:
+        return cute.recast_ptr(self.smem + self.plan.barrier_offset, dtype=Int64) + 2 * stages_before
+
+    def k_pipeline(self) -> Pipeline:
+        config = self.plan.config
+        return Pipeline(self._barriers(0), config.kv_stages, config.ctas)
+
+    def v_pipeline(self) -> Pipeline:
+        config = self.plan.config
+        return Pipeline(self._barriers(config.kv_stages), config.kv_stages, config.ctas)
+
+    def q_pipeline(self, warpgroup: Any) -> Pipeline:
+        plan = self.plan
+        return Pipeline(self._barriers(2 * plan.config.kv_stages + warpgroup * plan.q_buffers), plan.q_buffers)
+
+    def v_tail_barrier(self) -> cute.Pointer:
+        return self._barriers(self.plan.pipeline_stages)

@@ -1,0 +1,57 @@
+"""The tile order that the kernels trace and the estimate evaluates, here on plain integers."""
+
+import itertools
+import random
+
+import pytest
+
+from fmhatune.loads import loads
+from fmhatune_kernels.device.tile_order import TileOrder, scheduler_params
+from fmhatune_kernels.problem import Problem
+
+TILE = 128
+
+
+def random_problem(chance):
+    """Some have more keys than the L2 holds for two heads, which changes the order."""
+    seq, kv_heads = TILE * chance.randint(1, 24), chance.randint(1, 4)
+    seq_k = seq + TILE * chance.choice([0, 100, 400])
+    heads = kv_heads * chance.choice([1, 1, 4])
+    return Problem.of(128, seq, seq_k, chance.randint(1, 5), heads, kv_heads, causal=True)
+
+
+def work_of_each_cluster(problem, resident, balanced, persistent):
+    params = scheduler_params(
+        batch=problem.batch,
+        heads=problem.heads,
+        kv_heads=problem.kv_heads,
+        tiles_per_head=problem.seq // TILE,
+        seq_k=problem.seq_k,
+        hd=problem.hd,
+        pair_among=resident if balanced and persistent else None,
+    )
+    clusters = min(params.tiles, resident) if persistent else params.tiles
+    orders = [TileOrder(params, balanced, persistent, lambda own=own: (own, clusters)) for own in range(clusters)]
+    return [[order.head_and_tile(index) for index in range(order.work_count())] for order in orders]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("balanced", [False, True])
+def test_every_work_tile_is_taken_once_and_no_cluster_is_idle(balanced, persistent):
+    chance = random.Random(0)
+    for _ in range(60):
+        problem = random_problem(chance)
+        work = work_of_each_cluster(problem, chance.choice([1, 3, 66, 132]), balanced, persistent)
+        every_tile = itertools.product(range(problem.batch * problem.heads), range(problem.seq // TILE))
+        assert sorted(itertools.chain(*work)) == list(every_tile), problem
+        assert all(work), problem
+
+
+def test_the_estimate_gives_each_cluster_the_steps_of_its_own_work_tiles():
+    chance = random.Random(1)
+    for _ in range(60):
+        problem, sms = random_problem(chance), chance.choice([20, 66, 132])
+        before_diagonal = (problem.seq_k - problem.seq) // TILE
+        work = work_of_each_cluster(problem, sms, balanced=True, persistent=True)
+        steps = [sum(before_diagonal + tile + 1 for _, tile in own) for own in work]
+        assert loads(problem, TILE, TILE, sms, 1, True)[0, :, 0].tolist() == steps + [0] * (sms - len(work)), problem
