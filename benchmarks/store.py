@@ -1,6 +1,10 @@
-"""With 100,000 results stored: how long `tune best` and `tune report` take, start-up included, and the service."""
+"""Times the commands and the service on 100,000 stored results, and measures the memory of `tune space --json`.
+
+Wall time is what a user waits. CPU time leaves out the waits for a core, so it says more on a busy machine.
+"""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -8,6 +12,7 @@ import tempfile
 import time
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sqlalchemy import insert, select
@@ -28,14 +33,14 @@ def add_one(store: Store) -> None:
     store.add(Run.start(study), Result(study, family.default(problem.spec), "ok", "measured", Resources(0, 0), 999.0))
 
 
-def fill(db: Path, runs: int, problems: int) -> None:
-    """With made-up results of real configs."""
+def fill(db: Path, runs: int, problems: int, step: int = 1) -> None:
+    """With made-up results of real configs. The problems' lengths are `step` apart."""
     add_one(store := Store(db))
     configs = list(map(config_key, Space.of(family_of("sm90"), Problem.of(64, 4096).spec).sample(997, seed=0)))
     with store.database.transaction(write=True) as connection:
         run, result = (connection.execute(select(table)).mappings().one() for table in (schema.runs, schema.results))
         connection.execute(
-            insert(schema.runs), [{**run, "id": str(n), "seq": 4096 + n % problems} for n in range(runs)]
+            insert(schema.runs), [{**run, "id": str(n), "seq": 4096 + n % problems * step} for n in range(runs)]
         )
         more = [
             {**result, "id": str(n), "run_id": str(n % runs), "time_us": 1e3 + n, "config": configs[n % 997]}
@@ -44,10 +49,26 @@ def fill(db: Path, runs: int, problems: int) -> None:
         connection.execute(insert(schema.results), more)
 
 
-def seconds(*words: object) -> float:
-    start = time.monotonic()
-    subprocess.run([sys.executable, "-m", "fmhatune", *map(str, words)], check=True, capture_output=True)
-    return time.monotonic() - start
+class Cost(NamedTuple):
+    wall_seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+    def __str__(self) -> str:
+        return f"{self.wall_seconds:.2f} s wall, {self.cpu_seconds:.2f} s CPU"
+
+
+def cost(*words: object, repeats: int = 1) -> Cost:
+    """Of a command, start-up included: the least of each figure over the repeats."""
+    command, costs = [sys.executable, "-m", "fmhatune", *map(str, words)], []
+    for _ in range(repeats):
+        start = time.monotonic()
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+            _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            raise SystemExit(f"{' '.join(command)} failed")
+        costs.append(Cost(time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
+    return Cost(*map(min, zip(*costs, strict=True)))
 
 
 def route_ms(db: Path) -> tuple[float, float]:
@@ -69,13 +90,31 @@ def route_ms(db: Path) -> tuple[float, float]:
     return statistics.median(times[0::2]), statistics.median(times[1::2])
 
 
-if __name__ == "__main__":
-    for runs, problems in ((1000, 500), (1000, 1)):
+def commands() -> None:
+    for problems, step in ((500, 1), (500, 128), (1, 1)):
         with tempfile.TemporaryDirectory() as folder:
-            fill(db := Path(folder, "results.db"), runs, problems)
-            best = min(seconds("best", "--hd", 64, "--seq", 4096, "--db", db) for _ in range(5))
-            report = seconds("report", "--db", db, "--out", out := Path(folder, "report.html"))
-            print(f"{RESULTS} results of {problems} problem(s)")
-            print(f"  tune best: {best:.2f} s (target: 1)")
-            print(f"  tune report: {report:.1f} s and {out.stat().st_size / 1e6:.1f} MB (target: 10 and 20)")
+            fill(db := Path(folder, "results.db"), 1000, problems, step)
+            print(f"{RESULTS} results of {problems} problem(s), with lengths {step} apart")
+            print(f"  tune best: {cost('best', '--hd', 64, '--seq', 4096, '--db', db, repeats=3)} (target: 1)")
+            print(f"  tune query --limit 1: {cost('query', '--limit', 1, '--db', db, repeats=3)} (target: 1)")
+            print(f"  tune export: {cost('export', '--db', db, '--out', Path(folder, 'table.json'))} (target: 5)")
+            report = cost("report", "--db", db, "--out", out := Path(folder, "report.html"))
+            print(f"  tune report: {report}, {out.stat().st_size / 1e6:.1f} MB (target: 10 and 20)")
             print("  /api/best: {:.0f} ms after a write, {:.0f} ms otherwise (target: 50)".format(*route_ms(db)))
+
+
+def space_memory() -> None:
+    """A child's peak is at least its parent's size at the fork, so this runs before any database is filled."""
+    cases = {
+        "1 problem": ("64", "1k"),
+        "10 problems of 1 kind": ("64", ",".join(f"{n}k" for n in range(1, 11))),
+        "4 problems of 4 kinds": ("40,48,56,64", "1k"),
+    }
+    for name, (hd, seq) in cases.items():
+        peak_mb = cost("space", "--arch", "sm100", "--hd", hd, "--seq", seq, "--json").peak_mb
+        print(f"tune space --json, {name}: {peak_mb:.0f} MB")
+
+
+if __name__ == "__main__":
+    space_memory()
+    commands()

@@ -40,6 +40,9 @@ def test_lists_come_in_pages(client):
         ("/api/best?hd=64", 422, "seq"),
         ("/api/best?hd=64&seq=1k,2k", 422, "one problem"),
         ("/api/best?hd=64&seq=1&casual=true", 422, "casual"),
+        ("/api/best?hd=64&seq=4,096", 422, "thousands separator"),
+        ("/api/best?hd=64&seq=16,384", 422, "read as two lengths"),
+        ("/api/export?hd=64&seq=16,384", 404, "read as two lengths"),
         ("/api/export?window=3", 422, "window"),
         ("/api/export?softcap=nan", 422, "softcap"),
         ("/api/results?limit=100000", 422, "limit"),
@@ -49,6 +52,11 @@ def test_lists_come_in_pages(client):
 def test_bad_parameters_are_named(client, route, status, cause):
     response = client.get(route)
     assert (response.status_code, cause in response.json()["detail"]) == (status, True)
+
+
+def test_a_list_that_looks_like_one_number_is_noted_in_a_header(client):
+    assert "read as two lengths" in client.get("/api/results?seq=16,384").headers["Fmhatune-Note"]
+    assert "Fmhatune-Note" not in client.get("/api/results?seq=1k,4k").headers
 
 
 def test_it_only_reads_and_only_for_its_own_names(client):

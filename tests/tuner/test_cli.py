@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import fmhatune
 from fmhatune import parsing
 
 PROBLEM = "--hd 64 --seq 4k"
+ONE_CONFIG = "--arch sm90 --config {}"
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
@@ -20,6 +23,12 @@ ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         ("fmha --hd 64 --seq 0", "--seq"),
         ("fmha --hd 64 --seq 4k,", "--seq"),
         ("fmha --hd 64 --seq=-4", "--seq"),
+        ("fmha --hd 64 --seq 4,096", "thousands separator"),
+        ("fmha --hd 64 --seq 1k,1,048,576", "thousands separator"),
+        (f"fmha {PROBLEM} --seq-k 32,000", "--seq-k '32,000'"),
+        ("query --batch 1,024", "--batch '1,024'"),
+        (f"fmha {PROBLEM} --window 4,095", "--window '4,095'"),
+        ("report --db none.db", "none.db does not exist"),
         ("fmha --hd 64", "needs --seq"),
         (f"fmha {PROBLEM} --heads 3 --kv-heads 2", "multiple of kv_heads"),
         (f"fmha {PROBLEM} --dtype fp8", "fp8"),
@@ -34,7 +43,6 @@ ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         (f"fmha {PROBLEM} --batch 4k", "too large for the NVIDIA Stand-in"),
         (f"fmha {PROBLEM} --bundle none", "cannot read the bundle"),
         (f"fmha {PROBLEM} --db .", "folder"),
-        (f"fmha {PROBLEM} --db /dev/null/x.db", "cannot write"),
         (f"fmha {PROBLEM} --nonsense", "--nonsense"),
         (f"check {PROBLEM} --config {{", "not valid JSON"),
         (f"check {PROBLEM} --config [1]", "JSON object"),
@@ -54,6 +62,43 @@ def test_bad_input_gets_one_line_and_changes_nothing(tune, line, cause):
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert cause in done.err
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.usefixtures("script")
+def test_a_database_that_cannot_be_made_is_named(tune):
+    Path("file").touch()
+    done = tune(f"fmha {PROBLEM} --db file/x.db")
+    assert (done.status, "cannot write the database file/x.db" in done.err) == (2, True)
+
+
+def test_a_list_that_looks_like_one_number_says_how_it_was_read(tune):
+    done = tune(f"space --hd 64 --seq 16,384 {ONE_CONFIG} --json")
+    assert [each["problem"]["seq"] for each in done.json] == [16, 384]
+    assert (done.err.count("\n"), "--seq was read as two lengths, 16 and 384" in done.err) == (1, True)
+    assert "--batch was read as two sizes" in tune("query --batch 1,128 --json").err
+    for plain in ("1k,4k", "512,1024", "1024,512", "16,384k"):
+        assert tune(f"space --hd 64 --seq {plain} {ONE_CONFIG}").err == ""
+
+
+@pytest.mark.parametrize("sizes", ["--hd 64 --seq 1k", "--hd 64,32 --seq 1k,2k"])
+def test_space_prints_plain_json_a_problem_at_a_time(tune, sizes):
+    done = tune(f"space {sizes} {ONE_CONFIG} --set tile_n=64,96 --json")
+    assert done.out == json.dumps(done.json, indent=2) + "\n"
+    answers = done.json if "," in sizes else [done.json]
+    assert [[config["tile_n"] for config in each["configs"]] for each in answers] == [[64, 96]] * len(answers)
+
+
+def test_space_prints_nothing_if_a_later_problem_is_refused(tune):
+    done = tune('space --hd 64,256 --seq 1k --arch sm90 --json --config {"tile_n":256}')
+    assert (done.status, done.out) == (2, "")
+
+
+@pytest.mark.usefixtures("script")
+def test_numpy_scalars_are_numbers_to_tune():
+    sizes = {"hd": np.int64(64), "seq": np.int32(1024), "window": (np.int64(127), np.int64(0)), "causal": np.True_}
+    run = fmhatune.tune(**sizes, trials=np.int64(1), seed=np.uint8(3), config={}, knobs={"tile_n": np.array([96])})
+    assert json.loads(json.dumps(run.to_json()))["problem"]["window"] == [127, 0]
+    assert fmhatune.results()[["hd", "seq", "tile_n"]].to_numpy().tolist() == [[64, 1024, 96]]
 
 
 @pytest.mark.parametrize("line", ["--help", "fmha --help", f"space {PROBLEM} --arch sm90", f"space {PROBLEM}"])

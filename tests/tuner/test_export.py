@@ -86,6 +86,77 @@ def test_a_damaged_export(exported, old, new, cause):
         fmhatune.load(exported)
 
 
+@pytest.mark.usefixtures("no_gpu")
+def test_an_export_that_drops_problems_keeps_the_old_table(tune):
+    add()
+    add(replace(STUDY, problem=Problem.of(128, 1024)))
+    for number in (1, 2):
+        assert "kept" not in tune("export --out configs/t.json").err
+        whole = Path("configs/t.json").read_bytes()
+        said = tune("export --hd 64 --seq 4k --out configs/t.json").err
+        assert f"drops 1 of the 2 problem(s) of the old one, so the old file is kept as configs/t.json.{number}" in said
+        assert Path(f"configs/t.json.{number}.old").read_bytes() == whole
+    assert list(Path("configs").glob("*.json")) == [Path("configs/t.json")]
+
+
+@pytest.mark.usefixtures("no_gpu")
+@pytest.mark.parametrize(("old", "new"), [("NVIDIA H100", "NVIDIA H200"), ('"version": 1', '"version": 2')])
+def test_a_table_of_another_card_or_version_is_kept(tune, old, new):
+    add()
+    Path("t.json").write_text(text := tune("export --json").out.replace(old, new))
+    assert "kept as t.json.1.old" in tune("export --out t.json").err
+    assert Path("t.json.1.old").read_text() == text
+
+
+def test_a_kept_table_still_has_its_kernels(tune, exported):
+    assert "drops the kernels" in tune(f"export --out {exported}").err
+    kept = Exported(read_table(Path(f"{exported}.1.old")))
+    assert kept.library("sm90", "NVIDIA Stand-in", Problem.of(64, 3000)).path.is_file()
+
+
+def test_kernels_exported_through_a_link_load_by_both_names(tune, exported):
+    Path("link.json").symlink_to("elsewhere/table.json")
+    assert tune("export --with-kernels --out link.json").status == 0
+    for name in ("link.json", "elsewhere/table.json"):
+        assert Exported(read_table(Path(name))).library("sm90", "NVIDIA Stand-in", Problem.of(64, 3000)).path.is_file()
+
+
+def _with_knobs(tune, knobs, **fields):
+    """An export of two kinds of kernel, whose first config has the knobs."""
+    add()
+    add(replace(STUDY, problem=Problem.of(128, 1024)))
+    export = tune("export --json").json | fields
+    export["tables"][0]["configs"][0]["config"] |= knobs
+    del export["results"][1:]
+    Path("t.json").write_text(json.dumps(export))
+
+
+@pytest.mark.usefixtures("no_gpu")
+@pytest.mark.parametrize(
+    ("knobs", "fields"),
+    [
+        ({"tile_n": 7}, {}),
+        ({"tile_n": [128]}, {}),
+        ({"tiles": 1}, {}),
+        ({"tile_n": 0}, {"source_hash": "older"}),
+        ({"tile_n": "many"}, {"source_hash": "older"}),
+    ],
+)
+def test_impossible_knob_values_are_refused(tune, knobs, fields):
+    _with_knobs(tune, knobs, **fields)
+    with pytest.raises(ValueError, match=r"t\.json has an impossible config"):
+        fmhatune.load("t.json")
+    done = tune("space --hd 64 --seq 4k --arch sm90 --config t.json")
+    assert (done.status, done.err.count("\n"), "impossible config" in done.err) == (2, 1, True)
+
+
+@pytest.mark.usefixtures("no_gpu")
+@pytest.mark.parametrize("fields", [{"source_hash": "older"}, {"cpu": "x86_64"}, {"family": "own"}])
+def test_values_that_we_cannot_judge_are_left_alone(tune, fields):
+    _with_knobs(tune, {"tile_n": 7}, **fields)
+    assert read_table(Path("t.json")).choose(STUDY.problem).config["tile_n"] == 7
+
+
 def test_the_shipped_tables_keep_to_the_schema():
     paths = list((ROOT / "configs").glob("*.json"))
     assert paths

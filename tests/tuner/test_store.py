@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import random
 import shutil
 import sqlite3
 from concurrent.futures import ProcessPoolExecutor
@@ -13,9 +14,10 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from fmhatune.errors import UsageError
+from fmhatune.records import Resources, Result, Standing
 from fmhatune.store import schema
-from fmhatune.store.results import Store
+from fmhatune.store.choose import in_order
+from fmhatune.store.results import Run, Store
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add, write_many
 
@@ -72,7 +74,20 @@ def _cut(path):
     path.write_bytes(path.read_bytes()[:5000])
 
 
-@pytest.mark.parametrize("command", ["query", "best --hd 64 --seq 4k", "export", "fmha --hd 64 --seq 4k"])
+def _cut_in_its_last_page(path):
+    add(db=path)
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def _with_a_page_overwritten(path):
+    add(db=path)
+    path.write_bytes(path.read_bytes()[:-4096] + b"x" * 4096)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["query --db", "best --hd 64 --seq 4k --db", "export --db", "fmha --hd 64 --seq 4k --db", "report --db", "merge"],
+)
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -80,12 +95,14 @@ def _cut(path):
         (lambda path: _sql(path, "CREATE TABLE theirs (x)"), "not an fmhatune database"),
         (_newer, "newer version"),
         (_cut, "malformed"),
+        (_cut_in_its_last_page, "damaged"),
+        (_with_a_page_overwritten, "the database x.db"),
     ],
 )
 def test_a_file_that_is_not_ours_is_left_alone(tune, command, make, cause):
     make(path := Path("x.db"))
     before = path.read_bytes()
-    done = tune(f"{command} --db x.db")
+    done = tune(f"{command} x.db")
     assert (done.status, done.err.count("\n")) == (2, 1)
     assert cause in done.err
     assert path.read_bytes() == before
@@ -167,11 +184,54 @@ def test_merge_is_all_or_nothing(tune):
     assert not Path("results.db").exists()
 
 
-def test_a_damaged_row_is_named():
+@pytest.mark.parametrize("change", ["results SET config = 'x'", "results SET time_us = 0", "runs SET window = 'x'"])
+@pytest.mark.parametrize("command", ["query", "export", "report"])
+def test_a_damaged_row_is_named(tune, command, change):
     add()
-    _sql("results.db", "UPDATE results SET config = 'x'")
-    with pytest.raises(UsageError, match="damaged result"):
-        Store("results.db").results()
+    _sql("results.db", f"UPDATE {change}")
+    done = tune(command)
+    assert (done.status, done.err.count("\n"), "damaged result" in done.err) == (2, 1, True)
+
+
+def test_an_estimate_does_not_hide_a_measurement(tune):
+    other = replace(EMULATED, problem=Problem.of(128, 1024))
+    add()
+    for study in (EMULATED, other):
+        add(study, evidence="emulated", time_us=None, estimated_tflops=900.0)
+    for line in ("best --hd 64 --seq 4k", "best --hd 64 --seq 4k --arch sm100 --json", "export"):
+        assert tune(line).err.count("(NVIDIA H100): pass --arch sm90") == 1
+    for line in ("best --hd 64 --seq 4k --arch sm90", "best --hd 128 --seq 1k"):
+        assert "--arch" not in tune(line).err
+
+
+def test_a_limit_gives_the_start_of_the_whole_list(tune):
+    chance, store = random.Random(0), Store("results.db")
+    studies = [replace(STUDY, problem=Problem.of(64, seq), label=label) for seq in (512, 64) for label in (None, "a")]
+    for _ in range(40):
+        time_us, score_us = (float(chance.randint(1, 4)) for _ in range(2))
+        timed = {"status": "ok", "time_us": time_us, "score_us": score_us}
+        outcomes = [timed, timed | {"standing": Standing(1, 4, tied=True)}, {"status": "wrong"}]
+        outcome = chance.choice([*outcomes, {"status": "ok", "estimated_tflops": time_us}])
+        config, study = {"tile_n": chance.choice([64, 96]), "fast": chance.random() < 0.5}, chance.choice(studies)
+        store.add(Run.start(study), Result(study, config, evidence="measured", resources=Resources(0, 0), **outcome))
+    filters = {
+        "": lambda result: True,
+        "--status wrong --gpu h100": lambda result: result.status == "wrong",
+        "--set fast=true --set tile_n=96,7": lambda result: result.config == {"tile_n": 96, "fast": True},
+    }
+    for flags, wanted in filters.items():
+        expected = [result.to_json() for result in in_order(filter(wanted, Store("results.db").results()))]
+        assert tune(f"query --json {flags}").json == expected
+        assert tune(f"query --json --limit 13 {flags}").json == expected[:13]
+    assert "unknown knob 'tile'" in tune("query --set tile=1").err
+
+
+def test_a_workload_narrows_a_comparison_of_stored_results(tune):
+    for db in ("a.db", "b.db"):
+        add(db=db)
+        add(replace(STUDY, problem=Problem.of(128, 1024)), db=db)
+    Path("mix.csv").write_text("hd,seq\n128,1k")
+    assert len(tune("compare a.db b.db --workload mix.csv --json").json["shapes"]) == 1
 
 
 def test_the_committed_results_are_measurements_of_todays_kernels(tune):

@@ -12,6 +12,8 @@ from fmhatune.forecast import Tuned, forecast
 from fmhatune.loads import loads
 from fmhatune.records import Standing
 from fmhatune.store.cover import cover, regrets
+from fmhatune.store.listing import passed
+from fmhatune.store.results import Store
 from fmhatune.suites import SUITES
 from fmhatune.table import read_table
 from fmhatune_kernels.device.tile_order import overhang, paired_heads
@@ -158,8 +160,9 @@ def test_short_wide_heads_stay_paired_if_going_singly_would_overrun_the_l2():
 @pytest.mark.parametrize(("tied", "expected"), [(True, 1.002), (False, 1.05)])
 def test_a_gap_that_the_final_called_noise_does_not_claim_a_place(tied, expected):
     best = add(config=TALL, time_us=100.0, score_us=100.0, standing=Standing(95, 105, tied=True))
-    other = add(config=SQUARE, time_us=105.0, score_us=100.2, standing=Standing(98, 110, tied=tied))
-    assert sorted(regrets(best, [best, other]).values()) == pytest.approx([1, expected])
+    add(config=SQUARE, time_us=105.0, score_us=100.2, standing=Standing(98, 110, tied=tied))
+    trials = passed(Store("results.db"), [STUDY])[STUDY]
+    assert sorted(regrets(best, trials).values()) == pytest.approx([1, expected])
 
 
 @pytest.mark.parametrize("seed", range(10))

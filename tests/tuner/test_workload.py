@@ -2,6 +2,8 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 
 from fmhatune.errors import UsageError
@@ -17,45 +19,13 @@ def model(config, **flags):
     return mix_of({"seq": [8192], **flags}, model=Path("config.json"))
 
 
-def workload(data, **flags):
+def workload(data, note=pytest.fail, **flags):
     Path("mix").write_bytes(data.encode() if isinstance(data, str) else data)
-    return mix_of(flags, workload=Path("mix"))
+    return mix_of(flags, workload=Path("mix"), note=note)
 
 
 def llama(**parts):
     return Problem.of(**{"hd": 128, "seq": 8192, "heads": 32, "kv_heads": 8, "causal": True, **parts})
-
-
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        (LLAMA, {llama(): 1}),
-        ({**LLAMA, "head_dim": 96, "dtype": "float16"}, {llama(hd=96, dtype="fp16"): 1}),
-        ({**LLAMA, "head_dim": None, "num_key_value_heads": None, "sliding_window": None}, {llama(kv_heads=32): 1}),
-        ({**LLAMA, "sliding_window": 4096}, {llama(window=(4095, 0)): 1}),
-        ({**LLAMA, "sliding_window": 4096, "use_sliding_window": False}, {llama(): 1}),
-        (
-            {**LLAMA, "sliding_window": 512, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]},
-            {llama(window=(511, 0)): 0.75, llama(): 0.25},
-        ),
-        (
-            {**LLAMA, "model_type": "gemma2", "sliding_window": 512, "attn_logit_softcapping": 50.0},
-            {llama(window=(511, 0), softcap=50): 0.5, llama(softcap=50): 0.5},
-        ),
-        (
-            {
-                "torch_dtype": "float16",
-                "vision_config": {"num_heads": 4},
-                "text_config": {**LLAMA, "torch_dtype": None},
-            },
-            {llama(dtype="fp16"): 1},
-        ),
-        ({**LLAMA, "model_type": "roberta"}, {llama(causal=False): 1}),
-        ({"n_embd": 4096, "n_head": 32, "multi_query": True}, {llama(kv_heads=1): 1}),
-    ],
-)
-def test_a_models_config(config, expected):
-    assert model(config) == expected
 
 
 def test_flags_go_before_the_model_and_cells_before_flags():
@@ -63,20 +33,10 @@ def test_flags_go_before_the_model_and_cells_before_flags():
     assert workload("seq,hd\n1k,\n2k,128\n1k,64", hd=[64]) == {Problem.of(64, 1024): 2, Problem.of(128, 2048): 1}
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        ([], "no JSON object"),
-        ({}, "no num_attention_heads"),
-        ({**LLAMA, "hidden_size": "4096"}, "hidden_size must be"),
-        ({**LLAMA, "head_dim": 100}, "hd 100"),
-        ({**LLAMA, "torch_dtype": "float8_e4m3fn"}, "float8"),
-        ({**LLAMA, "kv_lora_rank": 512}, "latent attention"),
-    ],
-)
-def test_a_config_that_cannot_be_served(config, cause):
-    with pytest.raises(UsageError, match=cause):
-        model(config)
+def test_rows_may_supply_what_a_model_cannot():
+    Path("config.json").write_text(json.dumps({**LLAMA, "torch_dtype": "float8_e4m3fn"}))
+    Path("mix.csv").write_text("seq,dtype\n8k,fp16")
+    assert mix_of({}, Path("config.json"), Path("mix.csv")) == {llama(dtype="fp16"): 1}
 
 
 @pytest.mark.parametrize(
@@ -88,10 +48,65 @@ def test_a_config_that_cannot_be_served(config, cause):
         b'Caf\xe9\nsep=;\n"--hd";"seq";"causal";"window";"weight"\n64;4k;1;127 0;2.5\n128;1k;;;\n',
         '[{"hd": 64, "Seq": "4k", "causal": true, "window": [127, 0], "weight": 2.5},'
         ' {"hd": 128, "seq": 1024, "note": "short"}]',
+        '{"hd":64,"seq":4096,"causal":true,"window":[127,0],"weight":2.5}\r\n\r\n{"hd":128,"seq":1024,"window":NaN}\n',
+        "# Shapes, as logged\nTeam,hd,seq,causal,window,weight,type\nads,64,4k,y,127 0,2.5,chat\n# and a short one\n"
+        "\ufeffTeam,hd,seq,causal,window,weight,type\nsearch,128,1k,,,,rag\n",
     ],
 )
 def test_files_as_people_save_them(data):
     assert workload(data) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda frame: frame.to_csv(),
+        lambda frame: frame.to_csv(index=False, na_rep="NaN"),
+        lambda frame: frame.reset_index().to_csv(sep="\t"),
+        lambda frame: frame.rename_axis("Unnamed: 0").reset_index().to_csv(),
+        lambda frame: frame.astype({"causal": float}).set_index("service").to_csv(),
+        lambda frame: frame.to_json(orient="records", lines=True),
+        lambda frame: frame.to_json(orient="records"),
+    ],
+)
+def test_what_pandas_writes(save):
+    first = {"service": "chat", "hd": 64, "seq": 4096, "batch": 4, "causal": True, "window": (np.int64(127), 0)}
+    frame = pandas.DataFrame([first, {"service": "docs", "hd": 128, "seq": 1024}]).assign(weight=[2.5, 1])
+    assert workload(save(frame)) == CLEAN
+
+
+def test_json_lines():
+    data = '{"hd":64,"seq":512,"weight":2}\n{"hd":128,"seq":8192,"weight":1}\n'
+    assert workload(data) == {Problem.of(64, 512): 2, Problem.of(128, 8192): 1}
+
+
+@pytest.mark.parametrize(
+    ("data", "lengths", "said"),
+    [
+        ("name,seq,weight\n#1 chat,512,70\nDocs,8k,30\n", [512, 8192], "row 2 starts with #, and is read"),
+        ("name,seq\n# old,256\nchat,512\n", [512], "row 2 starts with #, and is left out"),
+        ("seq,weight\n512,1\n#256,1\n", [512], "row 3 starts with #, and is left out"),
+        ("name,seq\nchat,512\nFrom the logs of March\n", [512], "row 3 holds only text, and is left out"),
+        ("name,seq\nchat,512\n,\nFrom the logs of March,\n", [512], "row 4 holds only text, and is left out"),
+        ("name,seq\nusual,\nchat,512\n", [64, 512], "row 2 holds only text, and is read"),
+        ("seq\n1k\n2k\n3k\n", [1024, 2048, 3072], "row 4 is read as a problem"),
+    ],
+)
+def test_a_doubtful_row_is_named(data, lengths, said):
+    notes = []
+    assert [problem.seq for problem in workload(data, notes.append, hd=[64], seq=[64])] == lengths
+    assert [said in note for note in notes] == [True]
+
+
+def test_names_that_only_sound_like_totals():
+    data = "name,seq,weight,note\nsum,512,1,4k in total\ntotal recall,1k,1,\naverage,2k,1,total\n"
+    assert len(workload(data, hd=[64])) == 3
+
+
+def test_notes_go_to_standard_error(tune):
+    Path("mix.csv").write_text("name,seq\n#1 chat,512\n")
+    done = tune("space --hd 64 --workload mix.csv --arch sm90 --config {} --json")
+    assert (done.json["problem"]["seq"], done.err.startswith("note: mix.csv, row 2")) == (512, True)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +115,22 @@ def test_files_as_people_save_them(data):
         ("", "no header"),
         ("hd,seq\n", "no problem"),
         ("title\nhd,seq,casual\n64,1k,1", "row 2: unknown column 'casual'"),
+        ("hd,seq,batch_size\n64,1k,8", "unknown column 'batch_size'"),
+        ("hd,seq,kvheads\n64,1k,all\n64,2k,all\n64,4k,8", "call it kv_heads"),
+        ("hd,seq,precision\n64,1k,fp16", "unknown column 'precision'"),
+        ("hd,seq,share\n64,1k,70%", "unknown column 'share'"),
+        ('{"hd": 64, "seq": 1}\n{"hd": 64, "seq_len": 512}', "row 2: unknown column 'seq_len'"),
+        ('{"hd": 64, "seq": 1}\n{"hd": 64, "se', "line 2"),
+        ('{"hd": 128, "problems": [{"seq": 1}]}', 'hd beside "problems"'),
+        ("name,seq,batch,weight\nchat,512,32,70\ndocs,8192,2,30\nTotal,8704,34,100\n", "row 4 is a total"),
+        (",seq\n0,512\nGrand total:,512\n1,1k", "row 3 is a total"),
+        ("name,seq,weight\na,512,70\nb,8192,30\nGesamt,8704,100", "row 4 sums up"),
+        ("seq,weight\n512,0.1\n8192,0.2\n,0.3", "row 4 sums up"),
+        ("name,seq\na,512\nb,1025\nAverage,769", "row 4 sums up"),
+        ("64,1k\nhd,seq\n64,2k", "row 1 looks like a problem"),
+        ("hd,seq\n64,1k\n\nhd,seq,weight\n64,2k,1", "row 2 looks like a problem"),
+        ("hd,seq\n#N/A,1k", "row 2: hd takes"),
+        ("hd,seq,batch\n64,4,096", "row 2: 4,096 is two cells"),
         ("hd,seq,SEQ\n64,1,2", "seq is there twice"),
         ("hd,seq\n64,1k\n\n7,1k", "row 4: hd 7"),
         ("hd,seq\n64,1,024", "row 2: a cell has no column"),

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fmhatune.errors import UsageError
 from fmhatune.search.campaign import Campaign, Means, workshops
 from fmhatune.search.loop import Budget, Outcome
@@ -15,6 +17,13 @@ from fmhatune_kernels.problem import Problem
 
 if TYPE_CHECKING:
     import pandas
+
+
+def _plain(value: Any) -> Any:
+    """Python's own number for a NumPy scalar, which SQLite and JSON would not take. A window may hold two."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
 def tune(
@@ -38,10 +47,13 @@ def tune(
     **shape: Any,
 ) -> Outcome:
     """Does what `tune fmha` does. `shape` takes the other problem flags, such as `kv_heads` and `window`."""
-    problem, store = Problem.of(hd, seq, **shape), Store(db)
+    hd, seq, trials, seconds, seed, until_settled = _plain((hd, seq, trials, seconds, seed, until_settled))
+    problem = Problem.of(hd, seq, **{name: _plain(value) for name, value in shape.items()})
+    knobs = {name: _plain(values) for name, values in (knobs or {}).items()}
+    store = Store(db)
     if (trials is not None and trials < 1) or (seconds is not None and seconds <= 0):
         raise UsageError("trials and seconds must be more than 0")
-    campaign = Campaign(store, [problem], Budget(trials, seconds, until_settled), knobs or {}, config, label, seed)
+    campaign = Campaign(store, [problem], Budget(trials, seconds, until_settled), knobs, config, label, seed)
     with workshops(Means(arch, timing, bundle, family, devices=devices, ray=ray)) as shops:
         if len(shops) > 1:
             raise UsageError("the devices are of several models, and a call gives one result: choose those of one")

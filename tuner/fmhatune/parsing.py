@@ -1,6 +1,7 @@
 """Reads what users type: sizes, windows, durations, knob settings and configs."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from fmhatune.workload.files import unique_keys
 
 _SIZE = re.compile(r"([0-9]{1,18})([kK]?)")
 _SIDE = re.compile(r"(-1$|[0-9]{1,18})([kK]?)")
+# What a number with a thousands separator looks like. No list of sizes has the first form, and one may have the second.
+_ONLY_THOUSANDS = re.compile(r"[0-9]\s*,\s*0[0-9]{2}(?![0-9])")
+_MAYBE_THOUSANDS = re.compile(r"(?<![0-9])[0-9]{1,3},[0-9]{3}(?![0-9kK])")
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([hms]?)")
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 
@@ -19,8 +23,14 @@ def _number(match: re.Match[str]) -> int:
     return int(match[1]) * (1024 if match[2] else 1)
 
 
+def _refuse_thousands(flag: str, text: str) -> None:
+    if _ONLY_THOUSANDS.search(text):
+        raise UsageError(f"{flag} {text!r} has a thousands separator: write 4096 or 4k, since a comma makes a list")
+
+
 def sizes(flag: str, text: str) -> list[int]:
     """`4096`, `4k` or `1k,4k`."""
+    _refuse_thousands(flag, text)
     found = [_SIZE.fullmatch(word.strip()) for word in text.split(",")]
     numbers = [_number(match) for match in found if match]
     if len(numbers) != len(found) or not all(0 < number < 2**62 for number in numbers):
@@ -28,8 +38,19 @@ def sizes(flag: str, text: str) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
+def list_remark(flag: str, text: str) -> str | None:
+    """A line that says how `sizes` reads a list that could be meant as one number, such as `16,384`."""
+    if not _MAYBE_THOUSANDS.search(text):
+        return None
+    numbers = [str(number) for number in sizes(flag, text)]
+    noun = "length" if "seq" in flag else "size"
+    count = {1: f"one {noun}", 2: f"two {noun}s"}.get(len(numbers), f"{len(numbers)} {noun}s")
+    return f"{flag} was read as {count}, {' and '.join(numbers)}: a comma makes a list, and does not mark thousands"
+
+
 def window(flag: str, text: str) -> tuple[int, int]:
     """`LEFT,RIGHT`, where -1 is no limit."""
+    _refuse_thousands(flag, text)
     sides = [_SIDE.fullmatch(word) for word in re.split(r"\s*[,;]\s*|\s+", text.strip().strip("()[]").strip())]
     if len(sides) != 2 or not (sides[0] and sides[1]):
         raise UsageError(f"{flag} takes LEFT,RIGHT, such as 4095,0, with -1 for no limit, not {text!r}")
@@ -63,7 +84,8 @@ def config(text: str | None) -> dict[str, Any] | None:
     inline = text.lstrip().startswith(("{", "["))
     name = "--config" if inline else f"--config {text}"
     try:
-        value = json.loads(text if inline else Path(text).read_bytes(), object_pairs_hook=unique_keys)
+        content = os.fsencode(text) if inline else Path(text).read_bytes()
+        value = json.loads(content, object_pairs_hook=unique_keys)
     except OSError as error:
         raise UsageError(f"{name} is neither a JSON object nor a file that can be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -71,6 +93,10 @@ def config(text: str | None) -> dict[str, Any] | None:
     if isinstance(value, dict) and isinstance(results := value.get("results"), list):
         if len(results) != 1:
             raise UsageError(f"{name} holds {len(results)} configs, and one is needed: export a single problem")
+        if "tables" in value:
+            from fmhatune.table import read_table  # It loads NumPy.
+
+            read_table(Path("--config" if inline else text), content)
         value = results[0]
     if isinstance(value, dict):
         value = value.get("config", value)

@@ -7,9 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from fmhatune.errors import UsageError
+from fmhatune.families import ARCHS, family_of
 from fmhatune.forecast import FAR, Tuned, anatomies, distance, forecast
+from fmhatune.paths import followed
+from fmhatune.space import complete, knobs_of
 from fmhatune_kernels.anatomy import Anatomy
-from fmhatune_kernels.family import Config
+from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem, Spec
 
 FORMAT, VERSION = "fmhatune-configs", 1
@@ -75,7 +78,45 @@ def _choice(path: Path, entry: dict[str, Any]) -> Choice:
     file = PurePosixPath(kernel["file"])
     if file.is_absolute() or ".." in file.parts:
         raise ValueError(f"the kernel {str(file)!r} does not lie beside it")
-    return Choice(dict(entry["config"]), path.absolute().parent / file, str(kernel["sha256"]))
+    library = path.absolute().parent / file
+    if not library.exists():  # An export through a symbolic link puts the kernels beside the file that it names.
+        library = followed(path).parent / file
+    return Choice(dict(entry["config"]), library, str(kernel["sha256"]))
+
+
+def _fault(family: Family, spec: Spec, config: Config) -> str | None:
+    """Why the family cannot compile the config, if it cannot."""
+    try:
+        complete(family, spec, config)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def _is_nonsense(family: Family, config: Config) -> bool:
+    """Whether a value is one that no version of the family could have had, such as a tile of 0 keys or of "many"."""
+    for name, values in knobs_of(family).items():
+        value = config.get(name, values[0])
+        if type(value) not in map(type, values):
+            return True
+        if type(value) is int and value < min(1, *(each for each in values if isinstance(each, int))):
+            return True
+    return False
+
+
+def _require_possible(table: "Table") -> None:
+    """Refuses a table whose configs will have to be compiled, and cannot be.
+
+    A stale table may have values that the kernels have since lost, so it passes if any of its configs is of use.
+    """
+    if table.cpu or table.family or table.arch not in ARCHS:
+        return
+    family = family_of(table.arch)
+    configs = [(spec, choice.config) for spec, kind in table.kinds.items() for choice in kind.configs]
+    faults = [(config, fault) for spec, config in configs if (fault := _fault(family, spec, config))]
+    for config, fault in faults:
+        if table.source_hash == family.source_hash or len(faults) == len(configs) or _is_nonsense(family, config):
+            raise UsageError(f"the export {table.path} has an impossible config: {fault}")
 
 
 def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choices:
@@ -87,25 +128,31 @@ def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choi
         raise ValueError("a table needs shapes, each with a speed for every config")
     winners = {shape.problem: configs[entry["config"]] for shape, entry in zip(shapes, table["shapes"], strict=True)}
     knobs = [choice.config for choice in configs.values()]
-    kernels = anatomies(export["arch"], export["source_hash"], Spec(**table["spec"]), knobs)
+    spec = Spec(**table["spec"])
+    kernels = anatomies(export["arch"], export["source_hash"], spec, knobs)
+    if kernels and any(_fault(family_of(export["arch"]), spec, config) for config in knobs):
+        kernels = None  # The kernels that a table carries still run, but the estimate cannot speak for them.
     return _Choices(list(configs.values()), configs[table["default"]], shapes, winners, kernels)
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, content: bytes | None = None) -> Table:
+    """Reads and checks an export. A caller that has read the file passes its `content`."""
     try:
-        export = json.loads(path.read_bytes())
+        export = json.loads(path.read_bytes() if content is None else content)
         if not isinstance(export, dict) or export.get("format") != FORMAT:
             raise UsageError(f"{path} is not an export: make one with `tune export`")
         if export["version"] > VERSION:
             raise UsageError(f"{path} is an export of version {export['version']}, from a newer fmhatune: upgrade")
         about = (export[name] for name in ("arch", "gpu", "family", "source_hash", "dsl_version", "cpu"))
         kinds = {Spec(**table["spec"]): _choices(path, export, table) for table in export["tables"]}
-        return Table(path, *about, kinds)  # type: ignore[call-arg]
+        table = Table(path, *about, kinds)  # type: ignore[call-arg]
+        _require_possible(table)
+        return table
     except UsageError:
         raise
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except KeyError as error:
         raise UsageError(f"the export {path} is damaged: it lacks {error}") from None
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
         raise UsageError(f"the export {path} is damaged: {error}") from None

@@ -41,9 +41,10 @@ def _side(shape: Shape, name: str, db: Path, timing: str | None) -> "Side":
     from fmhatune.store.results import Store
 
     filters: dict[str, Any] = {key: [value] for key, value in (("arch", shape.only_arch), ("timing", timing)) if value}
+    filters |= {} if shape.named else shape.filters()
     if _is_file(name):
-        return Side(name, Store(name), filters | shape.filters())
-    return Side(name, Store(db), filters | shape.filters() | {"label": [parsing.label(name)]})
+        return Side(name, Store(name), filters)
+    return Side(name, Store(db), filters | {"label": [parsing.label(name)]})
 
 
 @with_shape
@@ -78,8 +79,8 @@ def compare(
     else:
         from fmhatune.compare.unpaired import compare_stored
 
-        suite = shape.problems() if shape.suite else []
-        shapes = compare_stored(_side(shape, a, db, timing), _side(shape, b, db, timing), suite, effect)
+        problems = shape.problems() if shape.named else []
+        shapes = compare_stored(_side(shape, a, db, timing), _side(shape, b, db, timing), problems, effect)
     _present(Report(a, b, bool(bundles), effect, shapes), out or [], as_json)
 
 

@@ -1,5 +1,6 @@
 """The program: its commands, and how it ends."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output,
 from fmhatune.errors import UsageError
 
 _INTERRUPTED = 130
+_NEW_OBJECTS_A_COLLECTION = 50_000  # At Python's default, collecting garbage takes a tenth of a short command.
 # The root of typer's errors, which is click's in some releases and typer's own in others.
 _BAD_FLAGS: Any = next(kind for kind in typer.BadParameter.__mro__ if Exception in kind.__bases__)
 
@@ -58,8 +60,10 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(_NEW_OBJECTS_A_COLLECTION)
     status = run(sys.argv[1:])
     if status == _INTERRUPTED:
         resumes = ": finished trials are stored, and the same command resumes"
         output.remark(f"interrupted{resumes if sys.argv[1:2] in (['fmha'], ['ablate']) else ''}")
+    gc.freeze()  # Or the interpreter searches every imported module for cycles as it exits.
     sys.exit(status)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from fmhatune import parsing
+from fmhatune.cli import output
 from fmhatune.errors import UsageError
 from fmhatune.families import family_of
 from fmhatune.suites import SUITES
@@ -62,14 +63,22 @@ class Shape:
         bool | None, _flag("A packed batch, of lengths up to seq.", "--varlen/--no-varlen", metavar=None)
     ] = None
     model: Annotated[Path | None, _flag("Read the heads from a Hugging Face config.", metavar="config.json")] = None
-    workload: Annotated[Path | None, _flag("A CSV or JSON of problems, with weights.", metavar="FILE")] = None
+    workload: Annotated[Path | None, _flag("Problems with weights: CSV, JSON or JSON Lines.", metavar="FILE")] = None
     suite: Annotated[str | None, _flag("A named set of problems instead.", metavar="|".join(SUITES))] = None
     arch: Annotated[str, _flag("Default: the GPU's, or sm100 with none.", metavar="auto|sm90|sm100")] = "auto"
 
+    def _sizes(self) -> list[tuple[str, str, str]]:
+        """The field, flag and text of each size that was typed."""
+        typed = {name: getattr(self, name) for name in _SIZES}
+        return [(name, f"--{name.replace('_', '-')}", text) for name, text in typed.items() if text is not None]
+
+    def remarks(self) -> list[str]:
+        """A line for each list of sizes that could have been meant as one number."""
+        return [line for _, flag, text in self._sizes() if (line := parsing.list_remark(flag, text))]
+
     def filters(self) -> dict[str, list[Any]]:
         """The values typed for each part of a problem, with no defaults."""
-        typed = {name: getattr(self, name) for name in _SIZES if getattr(self, name) is not None}
-        values: dict[str, list[Any]] = {n: parsing.sizes(f"--{n.replace('_', '-')}", text) for n, text in typed.items()}
+        values: dict[str, list[Any]] = {name: parsing.sizes(flag, text) for name, flag, text in self._sizes()}
         if self.dtype not in (None, *DTYPES):
             raise UsageError(f"dtype {self.dtype!r} is not supported: use {' or '.join(DTYPES)}")
         try:
@@ -98,7 +107,7 @@ class Shape:
     def mix(self) -> Mix:
         """The problems, with their weights."""
         if self.suite is None:
-            return mix_of(self.filters(), self.model, self.workload)
+            return mix_of(self.filters(), self.model, self.workload, output.note)
         if self.model or self.workload:
             raise UsageError("--suite cannot go with --model or --workload")
         return dict.fromkeys(self._suite(self.suite, self.filters()), 1.0)
@@ -138,7 +147,10 @@ def with_shape(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**flags: Any) -> None:
-        command(Shape(**{field.name: flags.pop(field.name) for field in fields(Shape)}), **flags)
+        shape = Shape(**{field.name: flags.pop(field.name) for field in fields(Shape)})
+        for line in shape.remarks():
+            output.note(line)
+        command(shape, **flags)
 
     parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*shared, *own)]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """How commands speak. Results go to standard output; progress and remarks go to standard error."""
 
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from fmhatune.space import spell
 from fmhatune.workload.mix import Mix, totals
 
 _PIPED_WIDTH = 240
+_PIECES_A_WRITE = 10_000
 
 
 def plain(text: object) -> str:
@@ -37,6 +39,10 @@ def remark(text: str) -> None:
     print(f"{plain(text)}\n", end="", file=sys.stderr, flush=True)  # In one write, since searches run in threads.
 
 
+def note(text: str) -> None:
+    remark(f"note: {text}")
+
+
 def against(text: str) -> NoReturn:
     remark(text)
     raise Exit(1)
@@ -44,6 +50,20 @@ def against(text: str) -> NoReturn:
 
 def emit(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def emit_each(values: Iterable[Any], count: int) -> None:
+    """Prints what `emit(one_or_all(values))` would, but never holds more than one of the `count` values."""
+    encoder = json.JSONEncoder(indent=2, allow_nan=False)
+    opening, newline, closing = ("", "\n", "\n") if count == 1 else ("[\n  ", "\n  ", "\n]\n")
+    for value in values:
+        sys.stdout.write(opening)
+        pieces = encoder.iterencode(value)
+        while text := "".join(itertools.islice(pieces, _PIECES_A_WRITE)):
+            sys.stdout.write(text.replace("\n", newline))
+        opening = f",{newline}"
+        del value  # Or it would live on while the next one is made.
+    sys.stdout.write(closing)
 
 
 def one_or_all(values: list[Any]) -> Any:

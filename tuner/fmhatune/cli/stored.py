@@ -12,6 +12,7 @@ from fmhatune import machine, parsing
 from fmhatune.cli import options, output
 from fmhatune.cli.options import Shape, with_shape
 from fmhatune.errors import UsageError
+from fmhatune.paths import require_writable
 from fmhatune.records import TIMINGS, Result, Status
 
 
@@ -26,20 +27,29 @@ def _best(
     shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None, family: Path | None
 ) -> list[Result]:
     """For each problem named, or for all that are stored if none is."""
-    from fmhatune.store.choose import best_for
+    from fmhatune.store.choose import best_for, measured_elsewhere
     from fmhatune.store.results import Store
 
     problems, arch = shape.problems() if shape.given else [], shape.only_arch or machine.gpu_arch()
-    best = best_for(
-        Store(db), set(problems), {**_filters(arch, timing, label), "family": [family and family.stem]}, gpu
-    )
-    missing = [problem for problem in problems if all(result.study.problem != problem for result in best)]
+    store, filters = Store(db), {**_filters(arch, timing, label), "family": [family and family.stem]}
+    best = best_for(store, set(problems), filters, gpu)
+    answered = {result.study.problem for result in best}
+    missing = [problem for problem in problems if problem not in answered]
     if missing or not best:
         what = f"no {f'{arch} ' if arch else ''}result that passed{f' for {missing[0]}' if missing else ''}"
         output.against(f"{db} {f'has {what}' if db.exists() else 'does not exist'}: run `tune fmha` first")
     for reason in dict.fromkeys(result.stale for result in best if result.stale):
         output.remark(f"warning: stale result, so tune again ({reason})")
+    if best[0].evidence != "measured":
+        _point_to(measured_elsewhere(store, set(problems), filters, best[0].study.arch), db)
     return best
+
+
+def _point_to(measured: list[Result], db: Path) -> None:
+    """Says how to get the measurements that an estimate would hide."""
+    if measured:
+        arch, gpu = measured[-1].study.arch, measured[-1].study.gpu
+        output.note(f"this is an estimate, and {db} holds measurements for {arch} ({gpu}): pass --arch {arch} for them")
 
 
 @with_shape
@@ -77,8 +87,7 @@ def query(
     as_json: options.Json = False,
 ) -> None:
     """List stored results, failures included. Each problem flag that is given is a filter."""
-    from fmhatune.space import spell
-    from fmhatune.store.choose import in_order, on_card
+    from fmhatune.store.listing import listed
     from fmhatune.store.results import Store
     from fmhatune.store.table import write_csv
 
@@ -86,19 +95,10 @@ def query(
         raise UsageError("--csv and --json cannot both be given")
     if status not in (None, *get_args(Status)):
         raise UsageError(f"status {status!r} is not known: use {', '.join(get_args(Status))}")
-    suite, narrowing = shape.mix if shape.named else None, parsing.narrowing(settings)
+    problems, knobs = shape.mix if shape.named else (), parsing.narrowing(settings)
     filters = _filters(shape.only_arch, timing, label) | ({"family": [family.stem]} if family else {})
     filters |= {} if shape.named else shape.filters()
-    found = on_card(gpu, Store(db).results(filters))
-    if found and (unknown := narrowing.keys() - {name for result in found for name in result.config}):
-        raise UsageError(f"unknown knob {min(unknown)!r}: the knobs are {', '.join(found[0].config)}")
-    results = in_order(
-        result
-        for result in found
-        if status in (None, result.status)
-        and (suite is None or result.study.problem in suite)
-        and all(spell(result.config.get(name)) in values for name, values in narrowing.items())
-    )[:limit]
+    results = listed(Store(db), filters, problems=problems, gpu=gpu, status=status, knobs=knobs, limit=limit)
     if not db.exists():
         output.remark(f"{db} does not exist")
     if as_json:
@@ -149,6 +149,8 @@ def export(
     from fmhatune.store import export as exporting
     from fmhatune.store.results import Store
 
+    if out:
+        require_writable(out)
     found = exporting.of_one_source(every := _best(shape, db, timing, label, gpu, family))
     if len(found) < len(every):
         output.remark(f"warning: left out {len(every) - len(found)} problem(s) that were tuned with other kernels")
@@ -156,7 +158,8 @@ def export(
     if with_kernels:
         with closing(open_supply(bundle, family=None if bundle else family)) as supply:
             exporting.add_kernels(document, supply, out)
-    exporting.write(out, document)
+    if kept := exporting.write(out, document):
+        output.remark(f"warning: {kept}")
     estimated = "" if found[0].study.gpu else ": ranked by estimates, not measured"
     summary = f"wrote {out}: the best of {len(found)} problem(s) on {output.where(found[0].study)}{estimated}"
     (output.remark if as_json else output.say)(summary)

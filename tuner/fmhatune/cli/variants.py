@@ -1,8 +1,11 @@
 """`tune space`, `tune build` and `tune check`: variants before any timing."""
 
 import itertools
+import pickle
+import tempfile
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Exit, Option
 
@@ -13,14 +16,27 @@ from fmhatune.errors import UsageError
 from fmhatune.families import family_in, family_of
 from fmhatune.paths import require_writable
 from fmhatune.records import Variant
-from fmhatune.space import Space, complete, pin, spell
-from fmhatune_kernels.family import Config, Family
-from fmhatune_kernels.problem import Problem
+from fmhatune.space import Point, Space, complete, pin, spell
+from fmhatune_kernels.family import Config, Family, Value
+from fmhatune_kernels.problem import Problem, Spec
 
 if TYPE_CHECKING:
     from fmhatune.build.supply import Supply
 
 _BUNDLED = 64
+
+
+class _Listing(NamedTuple):
+    """What `tune space` says of one kind of kernel. `points` are the configs to list."""
+
+    knobs: dict[str, tuple[Value, ...]]
+    default: Config | None
+    legal: int
+    rejected: Counter[str]
+    points: list[Point]
+
+    def configs(self) -> list[Config]:
+        return [dict(zip(self.knobs, point, strict=True)) for point in self.points]
 
 
 @with_shape
@@ -37,46 +53,58 @@ def space(
     problems, arch = shape.problems(), machine.resolve_arch(shape.arch, file)
     family = family_in(file) if file else family_of(arch)
     narrowing, given = options.knob_flags(settings, config)
-    spaces = {
-        spec: Space.of(family, spec, narrowing if given is None else pin(complete(family, spec, given)) | narrowing)
-        for spec in dict.fromkeys(problem.spec for problem in problems)
-    }
-    answers = []
-    for problem in problems:
-        found = spaces[problem.spec]
-        configs = None if sample is None else found.sample(sample, seed)
-        if as_json:
-            answers.append(_space_json(problem, family, found, configs))
+
+    def listing(spec: Spec) -> _Listing:
+        found = Space.of(family, spec, narrowing if given is None else pin(complete(family, spec, given)) | narrowing)
+        if sample is None:
+            points = found.points if as_json else []
         else:
-            _show_space(problem, family, found, configs or [])
-    if as_json:
-        output.emit(output.one_or_all(answers))
+            points = list(map(found.point, found.sample(sample, seed)))
+        return _Listing(found.knobs, found.default if found else None, len(found), found.rejected, points)
+
+    # Every kind is worked out first, so that an error comes before any output. They wait on disk, not in memory.
+    with tempfile.TemporaryFile() as spool:
+        offsets = {}
+        for spec in dict.fromkeys(problem.spec for problem in problems):
+            offsets[spec] = spool.tell()
+            pickle.dump(listing(spec), spool)
+
+        def listing_of(problem: Problem) -> _Listing:
+            spool.seek(offsets[problem.spec])
+            found: _Listing = pickle.load(spool)
+            return found
+
+        if as_json:
+            output.emit_each((_space_json(problem, family, listing_of(problem)) for problem in problems), len(problems))
+        else:
+            for problem in problems:
+                _show_space(problem, family, listing_of(problem))
 
 
-def _space_json(problem: Problem, family: Family, found: Space, configs: list[Config] | None) -> dict[str, Any]:
+def _space_json(problem: Problem, family: Family, found: _Listing) -> dict[str, Any]:
     return {
         "problem": problem.to_json(),
         "arch": family.arch,
         "knobs": found.knobs,
-        "default": found.default if found else None,
-        "legal": len(found),
+        "default": found.default,
+        "legal": found.legal,
         "rejected": found.rejected,
-        "configs": list(map(found.config, found.points)) if configs is None else configs,
+        "configs": found.configs(),
     }
 
 
-def _show_space(problem: Problem, family: Family, found: Space, configs: list[Config]) -> None:
+def _show_space(problem: Problem, family: Family, found: _Listing) -> None:
     output.say(f"{problem} on {family.arch}")
     output.table(
         ["knob", "default", "values", "meaning"],
         [
-            (name, spell(found.default[name]) if found else None, " ".join(map(spell, values)), knob.meaning)
+            (name, spell(found.default[name]) if found.default else None, " ".join(map(spell, values)), knob.meaning)
             for knob, (name, values) in zip(family.knobs, found.knobs.items(), strict=True)
         ],
     )
     output.say()
-    output.table([">configs", ""], [(len(found), "legal"), *((n, why) for why, n in found.rejected.most_common())])
-    for config in configs:
+    output.table([">configs", ""], [(found.legal, "legal"), *((n, why) for why, n in found.rejected.most_common())])
+    for config in found.configs():
         output.say(output.knobs(config))
 
 

@@ -21,6 +21,8 @@ def report(
     """Write the results as one HTML file that works offline."""
     require_extra("report", "plotly")
     require_writable(out)
+    if not db.exists():
+        raise UsageError(f"{db} does not exist: run `tune fmha` first, or name a database with --db")
 
     from fmhatune.report.page import page
     from fmhatune.report.views import Views

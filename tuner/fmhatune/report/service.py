@@ -22,6 +22,8 @@ from fmhatune.store import browse, export
 from fmhatune.store.choose import best_for
 from fmhatune.store.results import Filters, Store
 
+_NOTE = "Fmhatune-Note"
+
 
 class Selection(BaseModel):
     """The problem flags, as on the command line, and the other parts of a study."""
@@ -65,6 +67,16 @@ def _typed(work: Callable[[], Any]) -> Any:
         raise HTTPException(422, str(error)) from None
 
 
+def _note(asked: Selection, response: Response) -> None:
+    """Says in a header how a list of sizes was read, if it could have been meant as one number."""
+    if remarks := _typed(asked.shape().remarks):
+        response.headers[_NOTE] = "; ".join(remarks)
+
+
+def _with_remarks(asked: Selection, cause: str) -> str:
+    return "; ".join([cause, *asked.shape().remarks()])
+
+
 def _host_is_ours(header: str, names: Collection[str], any_address: bool) -> bool:
     """A page elsewhere can point a name of its own at this machine, but it cannot do that with a bare address."""
     try:
@@ -90,7 +102,8 @@ def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -
         found = best_for(Store(db), set(problems), {"family": [None], **asked.filters()}, asked.gpu)
         missing = set(problems) - {result.study.problem for result in found}
         if missing or not found:
-            raise HTTPException(404, f"no result that passed is stored for {min(map(str, missing), default='that')}")
+            cause = f"no result that passed is stored for {min(map(str, missing), default='that')}"
+            raise HTTPException(404, _with_remarks(asked, cause))
         return found
 
     @app.middleware("http")
@@ -121,19 +134,24 @@ def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -
             raise HTTPException(404, "there is no such view") from None
 
     @app.get("/api/best")
-    def best(asked: Annotated[Selection, Query()]) -> dict[str, Any]:
+    def best(asked: Annotated[Selection, Query()], response: Response) -> dict[str, Any]:
         """The best stored result for one problem, as `tune best --json` prints it. It needs `hd` and `seq`."""
-        _typed(lambda: asked.shape().problem())
+        _note(asked, response)
+        if (count := len(_typed(asked.shape().problems))) != 1:
+            cause = f"this route takes one problem, and the parameters name {count}"
+            raise HTTPException(422, _with_remarks(asked, cause))
         return best_of(views().stamp, asked)[0].to_json()
 
     @app.get("/api/export")
-    def table(asked: Annotated[Selection, Query()]) -> dict[str, Any]:
+    def table(asked: Annotated[Selection, Query()], response: Response) -> dict[str, Any]:
         """A table of the best configs, as `tune export` writes it, for some problems or for all."""
+        _note(asked, response)
         return export.document(Store(db), export.of_one_source(best_of(views().stamp, asked)))
 
     @app.get("/api/results")
-    def results(asked: Annotated[Paging, Query()]) -> dict[str, Any]:
+    def results(asked: Annotated[Paging, Query()], response: Response) -> dict[str, Any]:
         """Stored results, oldest first, failures included. Each parameter that is given is a filter."""
+        _note(asked, response)
         now, filters = views(), {**asked.filters(), **_typed(lambda: asked.shape().filters())}
         if asked.gpu:
             gpus = {study.gpu or "" for card in now.cards.values() for study in card.studies.values()}

@@ -14,12 +14,12 @@ def stamp(store: Store) -> str:
     """It changes whenever the database does. A merge may change rows and add none, so the files count too."""
     last = [select(func.max(text("rowid"))).select_from(each) for each in (schema.results, schema.timings)]
     rows = store.rows(select(last[0].label("result"), last[1].label("timing")))
-    return f"{list(map(dict, rows))} {_written(store.database.path)} {_written(f'{store.database.path}-wal')}"
+    return f"{list(map(dict, rows))} {_written(store.database.path)} {_written(store.database.log)}"
 
 
-def _written(path: Path | str) -> int:
+def _written(path: Path) -> int:
     try:
-        state = Path(path).stat()
+        state = path.stat()
     except OSError:
         return 0
     return state.st_mtime_ns if state.st_size else 0
@@ -27,7 +27,9 @@ def _written(path: Path | str) -> int:
 
 def studies(store: Store) -> list[Study]:
     """The one that was run last comes first."""
-    return list(dict.fromkeys(map(study_of, store.rows(select(schema.runs).order_by(schema.runs.c.started_at.desc())))))
+    rows = store.rows(select(schema.runs).order_by(schema.runs.c.started_at.desc()))
+    with store.database.decoding():
+        return list(dict.fromkeys(map(study_of, rows)))
 
 
 def peers(store: Store) -> dict[Study, list[PeerResult]]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from fmhatune import machine
+from fmhatune.families import ARCHS
 from fmhatune.records import Result, Study
 from fmhatune.store.results import Filters, Store, about
 from fmhatune_kernels.problem import Problem
@@ -39,6 +40,12 @@ def best_for(store: Store, problems: Collection[Problem], filters: Filters, gpu:
     """For each of the problems that has a result, or for all that are stored if none is named."""
     bests = on_card(gpu, store.bests({**filters, **about(problems)}))
     return best_of_each([result for result in bests if not problems or result.study.problem in problems])
+
+
+def measured_elsewhere(store: Store, problems: Collection[Problem], filters: Filters, arch: str) -> list[Result]:
+    """The measurements of the problems, or of any if none is named, on other architectures than `arch`."""
+    bests = store.bests({**filters, **about(problems), "arch": [other for other in ARCHS if other != arch]})
+    return [best for best in bests if best.evidence == "measured" and (not problems or best.study.problem in problems)]
 
 
 def best_of_each(bests: Sequence[Result]) -> list[Result]:

@@ -1,5 +1,6 @@
 """The few configs that serve many tuned shapes, and those between them, nearly as well as each one's own best."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,60 +10,68 @@ import numpy as np
 
 from fmhatune.forecast import Tuned, anatomies, forecast
 from fmhatune.records import Result, Study, config_key
-from fmhatune_kernels.family import Config
+from fmhatune.store.listing import Passed
 from fmhatune_kernels.problem import Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
 _WORTH_A_PLACE = 0.002  # A forecast errs by about 1%, so even a small gain in one may hide a larger.
 _MOST_UNTUNED, _MOST_FORECAST = 100, 100
+_NEAR = 8  # tuned shapes at most, whose estimates a forecast needs beside its own
 _HOPELESS = 1.15  # A config that is so far behind on every tuned shape is not forecast.
 
 # For one shape: each config that passed there, by key, with its time over the best's.
 Regrets = Mapping[str, float]
 
 
-def regrets(best: Result, trials: Sequence[Result]) -> Regrets:
-    """Finalists are compared by their final race, and the rest by their trials.
+def regrets(best: Result, trials: Sequence[Passed]) -> Regrets:
+    """Each config's time over the best's: by the final race for finalists, and by their trials for the rest.
 
     A gap that the final could not tell from noise counts only as far as the trials saw it too. With calls of 10 ms it
     can be 5%.
     """
 
-    def regret(trial: Result) -> float:
+    def regret(trial: Passed) -> float:
         scored = trial.score_us / best.score_us if trial.score_us and best.score_us else math.inf
-        if trial.standing and trial.time_us and best.time_us:
-            return min(trial.time_us / best.time_us, scored if trial.standing.tied else math.inf)
+        if trial.tied is not None and trial.time_us and best.time_us:
+            return min(trial.time_us / best.time_us, scored if trial.tied else math.inf)
         if scored < math.inf:
             return scored
         return (best.estimated_tflops or 1) / (trial.estimated_tflops or best.estimated_tflops or 1)
 
-    passed = sorted((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.rank, reverse=True)
-    return {config_key(trial.config): max(regret(trial), 1 + 1e-6) for trial in passed} | {config_key(best.config): 1}
+    return {trial.key: max(regret(trial), 1 + 1e-6) for trial in trials} | {config_key(best.config): 1}
 
 
-def _between(shapes: Iterable[Problem]) -> Iterator[Problem]:
+def _between(shapes: Iterable[Problem], count: int) -> Iterator[Problem]:
     """Shapes at even steps of the way between neighbours that differ only in their lengths and batches.
 
     A config may win in a narrow band of lengths alone, so the fewer the neighbours, the finer the steps.
     """
     in_line = sorted(shapes, key=lambda problem: (problem.heads, problem.kv_heads, problem.seq_k, problem.seq))
     gaps = [(a, b) for a, b in pairwise(in_line) if replace(a, seq=b.seq, seq_k=b.seq_k, batch=b.batch) == b]
-    for step in range(_MOST_UNTUNED if gaps else 0):
-        gap, part = divmod((step + 0.5) * len(gaps) / _MOST_UNTUNED, 1)
+    for step in range(count if gaps else 0):
+        gap, part = divmod((step + 0.5) * len(gaps) / count, 1)
         one, other = gaps[int(gap)]
         ends = [(one.seq, other.seq), (one.seq_k, other.seq_k), (one.batch, other.batch)]
         seq, seq_k, batch = (int(a * (b / a) ** part) for a, b in ends)
         yield replace(one, seq=seq, seq_k=seq_k, batch=batch)
 
 
-def untuned(study: Study, shapes: Mapping[Problem, Regrets], configs: Mapping[str, Config]) -> list[Regrets]:
-    """Forecasts for shapes between the tuned ones."""
-    least = {key: min(shape.get(key, math.inf) for shape in shapes.values()) for key in configs}
-    keys = sorted((key for key in configs if least[key] < _HOPELESS), key=least.__getitem__)[:_MOST_FORECAST]
-    if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, [configs[key] for key in keys])):
+def untuned(study: Study, shapes: Mapping[Problem, Regrets], most_estimates: int | None = None) -> list[Regrets]:
+    """Forecasts for shapes between the tuned ones: fewer of them, if they would take more than `most_estimates`."""
+    least: dict[str, float] = {}
+    for shape in shapes.values():
+        for key, regret in shape.items():
+            least[key] = min(regret, least.get(key, math.inf))
+    keys = sorted((key for key in least if least[key] < _HOPELESS), key=lambda key: (least[key], key))[:_MOST_FORECAST]
+    count = _MOST_UNTUNED
+    if most_estimates is not None:
+        estimated_shapes = most_estimates // len(keys)
+        count = min(count, max(estimated_shapes - len(shapes), estimated_shapes // (1 + _NEAR)))
+    if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, list(map(json.loads, keys)))):
         return []
     tuned = [Tuned(problem, [1 / shape.get(key, math.inf) for key in keys]) for problem, shape in shapes.items()]
-    forecasts = (forecast(problem, tuned, kernels) for problem in _between(shapes))
+    between = (problem for problem in _between(shapes, count) if problem not in shapes)
+    forecasts = (forecast(problem, tuned, kernels) for problem in between)
     return [dict(zip(keys, times, strict=True)) for times in forecasts if min(times) < math.inf]
 
 
@@ -72,7 +81,11 @@ def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str
     They are chosen greedily. If the places run out, each may be swapped for a better partner of the others.
     """
     keys, chosen = sorted({key for shape in shapes for key in shape}), list[int]()
-    table = np.array([[shape.get(key, math.inf) for shape in (*shapes, *others)] for key in keys], float)
+    rows = {key: row for row, key in enumerate(keys)}
+    table = np.full((len(keys), len(shapes) + len(others)), math.inf)
+    for column, shape in enumerate((*shapes, *others)):
+        tried = [key for key in shape if key in rows]
+        table[[rows[key] for key in tried], column] = [shape[key] for key in tried]
     enough = 1 + np.array([GOOD_ENOUGH] * len(shapes) + [_WORTH_A_PLACE] * len(others))
 
     def partner(rest: list[int], among: Sequence[int] = range(len(keys))) -> tuple[int, int, bool]:

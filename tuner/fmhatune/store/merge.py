@@ -17,6 +17,7 @@ def _rows(path: Path) -> dict[Table, list[dict[str, Any]]]:
     if not path.exists():
         raise UsageError(f"cannot merge {path}: there is no such file")
     source = Store(path)
+    source.database.require_intact()
     if not source.results():
         return {}
     with source.database.transaction() as connection:

@@ -1,6 +1,7 @@
 """Writes and reads results."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
@@ -11,7 +12,6 @@ from sqlalchemy import ColumnElement, Connection, Select, case, func, insert, se
 from sqlalchemy.dialects import sqlite
 
 import fmhatune
-from fmhatune.errors import UsageError
 from fmhatune.records import PeerResult, Resources, Result, Standing, Study, Timing, config_key, new_id
 from fmhatune.store import schema
 from fmhatune.store.database import Database
@@ -20,6 +20,7 @@ from fmhatune_kernels.problem import Problem
 
 Filters = Mapping[str, Collection[Any]]
 Race = Sequence[tuple[Result | PeerResult, Timing]]
+STUDY_COLUMNS = [schema.runs.c[field.name] for field in (*fields(Problem), *fields(Study)[1:])]
 _OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail")
 
 
@@ -109,12 +110,10 @@ class Store:
             (row.time_us.is_not(None), 1e10 + func.coalesce(row.score_us, row.time_us)),
             else_=1e11 - func.coalesce(row.estimated_tflops, 0),
         )
-        study = [run[field.name] for field in (*fields(Problem), *fields(Study)[1:])]
-        chosen = row.run_id.in_(select(run.id).where(*_conditions(filters)))  # Under a join, SQLite reads every result.
-        of_runs = select(row.id, row.run_id, func.min(rank).label("rank")).where(chosen, row.status == "ok")
+        of_runs = select(row.id, row.run_id, func.min(rank).label("rank")).where(_of_runs(filters), row.status == "ok")
         best = of_runs.group_by(row.run_id).subquery()
-        place = func.row_number().over(partition_by=study, order_by=best.c.rank).label("place")
-        last = func.max(run.started_at).over(partition_by=study).label("last")
+        place = func.row_number().over(partition_by=STUDY_COLUMNS, order_by=best.c.rank).label("place")
+        last = func.max(run.started_at).over(partition_by=STUDY_COLUMNS).label("last")
         ranked = select(best.c.id, place, last).join(schema.runs, run.id == best.c.run_id).subquery()
         return self._read(
             _joined({}).join(ranked, ranked.c.id == row.id).where(ranked.c.place == 1).order_by(ranked.c.last)
@@ -142,25 +141,28 @@ class Store:
 
     def _read(self, query: Select[Any]) -> list[Result]:
         rows = self.rows(query)
-        try:
+        with self.database.decoding():
             studies = {run: study_of(row) for run, row in {row["run_id"]: row for row in rows}.items()}
             stale = {study: staleness(study) for study in set(studies.values())}
-            return [_result(row, study, stale[study]) for row in rows for study in [studies[row["run_id"]]]]
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"the database {self.database.path} holds a damaged result: {error}") from error
+            return [result_of(row, study, stale[study]) for row in rows for study in [studies[row["run_id"]]]]
 
 
-def _conditions(filters: Filters) -> list[ColumnElement[bool]]:
+def conditions(filters: Filters) -> list[ColumnElement[bool]]:
     columns = ((schema.runs.c[name], values) for name, values in filters.items())
     return [
         column.in_(values) | column.is_(None) if None in values else column.in_(values) for column, values in columns
     ]
 
 
+def _of_runs(filters: Filters) -> ColumnElement[bool]:
+    """Selects results through the index of their runs. With the filters on a join, SQLite reads every result."""
+    return schema.results.c.run_id.in_(select(schema.runs.c.id).where(*conditions(filters)).correlate(None))
+
+
 def _joined(filters: Filters) -> Select[Any]:
     query = select(schema.results, *(column for column in schema.runs.c if column.name != "id"))
     query = query.select_from(schema.results.join(schema.runs))
-    return query.where(*_conditions(filters))
+    return query.where(_of_runs(filters)) if filters else query
 
 
 def study_of(row: Any) -> Study:
@@ -168,7 +170,10 @@ def study_of(row: Any) -> Study:
     return study
 
 
-def _result(row: Any, study: Study, stale: str | None) -> Result:
+def result_of(row: Any, study: Study, stale: str | None) -> Result:
+    for name in ("time_us", "score_us", "low_us", "high_us"):
+        if row[name] is not None and not (isinstance(row[name], float) and 0 < row[name] < math.inf):
+            raise ValueError(f"its {name} is {row[name]!r}")
     parts = {
         "config": dict(json.loads(row["config"])),
         "resources": from_row(Resources, row),

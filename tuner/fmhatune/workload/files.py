@@ -2,12 +2,14 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from fmhatune.errors import UsageError
 
 MAX_BYTES = 10 * 10**6
+_FILLED = re.compile(r"[^\s\ufeff]")
 
 
 def read_text(path: Path) -> str:
@@ -41,3 +43,15 @@ def parse_json(path: Path, text: str) -> Any:
         return json.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from None
+
+
+def parse_json_lines(path: Path, text: str) -> list[Any]:
+    """Every JSON value in the text: one for plain JSON, and one a line for JSON Lines."""
+    decoder, values, end = json.JSONDecoder(object_pairs_hook=unique_keys), [], 0
+    try:
+        while filled := _FILLED.search(text, end):
+            value, end = decoder.raw_decode(text, filled.start())
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from None
+    return values

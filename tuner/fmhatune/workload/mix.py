@@ -1,6 +1,7 @@
 """Puts together a model, a file of rows and the flags, and sums up how a mix of problems fares."""
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from fmhatune.errors import UsageError
 from fmhatune.records import PeerResult, Result
 from fmhatune.workload.model import read_model
-from fmhatune.workload.rows import MAX_ROWS, Row, read_rows
+from fmhatune.workload.rows import MAX_ROWS, Note, Row, read_rows
 from fmhatune_kernels.problem import Problem
 
 Mix = dict[Problem, float]
@@ -23,10 +24,20 @@ def _problem(place: str, parts: Mapping[str, Any]) -> Problem:
         raise UsageError(f"{place}: {error}" if place else str(error)) from None
 
 
-def mix_of(flags: Mapping[str, Sequence[Any]], model: Path | None = None, workload: Path | None = None) -> Mix:
-    """A row's cells go before the flags, and the flags before the model. Equal problems add their weights."""
-    layers = read_model(model, "dtype" in flags) if model else [({}, 1.0)]
-    rows = read_rows(workload) if workload else [Row(str(model or ""), {}, 1.0)]
+def mix_of(
+    flags: Mapping[str, Sequence[Any]],
+    model: Path | None = None,
+    workload: Path | None = None,
+    note: Note = warnings.warn,
+) -> Mix:
+    """The problems with their weights. A row's cells go before the flags, and the flags before the model.
+
+    Equal problems add their weights. `note` is told how each doubtful line of the workload was read.
+    """
+    notes: list[str] = []
+    rows = read_rows(workload, notes.append) if workload else [Row(str(model or ""), {}, 1.0)]
+    given = set(flags) | set.intersection(*(set(row.parts) for row in rows))
+    layers = read_model(model, "dtype" in given) if model else [({}, 1.0)]
     mix: Mix = {}
     for row in rows:
         free = {name: values for name, values in flags.items() if name not in row.parts}
@@ -37,6 +48,8 @@ def mix_of(flags: Mapping[str, Sequence[Any]], model: Path | None = None, worklo
                 raise UsageError(f"that is over {2 * MAX_ROWS:,} problems")
     if not any(mix.values()):
         raise UsageError(f"every weight in {workload} is 0")
+    for line in notes:  # Only now, so that an error is the only line.
+        note(line)
     return mix
 
 
