@@ -26,7 +26,7 @@ from fmhatune_kernels.problem import Problem, Spec
 
 _ESTIMATES = "Checked in the emulator and ranked by an estimate. Nothing here was timed on a GPU."
 # The more shapes were tuned, the less forecasts between them add. Past so many, an export's tables share a budget.
-_MANY_PROBLEMS, _MOST_ESTIMATES = 100, 10_000
+_MANY_PROBLEMS, _MOST_ESTIMATES = 100, 5_000
 
 
 def _source(result: Result) -> dict[str, str]:
