@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from fmhatune import machine
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.bundle import Bundle
 from fmhatune.errors import UsageError
+from fmhatune.host import machine
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.launch.on_gpu import GpuKernel
 from fmhatune.operations.forward.cases import make_call

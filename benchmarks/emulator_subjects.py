@@ -9,8 +9,8 @@ import torch
 
 from fmhatune import emulator
 from fmhatune.build import cache
-from fmhatune.build.supply import open_supply
-from fmhatune.families import family_of
+from fmhatune.build.provider import open_provider
+from fmhatune.catalog.families import family_of
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.peers import fa4_build
 from fmhatune.records import Variant
@@ -66,8 +66,8 @@ def fa4(spec: fa4_build.Fa4Spec, inputs: Sequence[Inputs]) -> list[Subject]:
 
 def ours(arch: str, spec: Spec, inputs: Sequence[Inputs]) -> list[Subject]:
     """The project's default kernel on two SMs, on each of the inputs."""
-    with closing(open_supply(jobs=1)) as supply:
-        folder = supply.fetch(Variant(arch, spec, family_of(arch).default(spec))).folder
+    with closing(open_provider(jobs=1)) as provider:
+        folder = provider.fetch(Variant(arch, spec, family_of(arch).default(spec))).folder
     subjects = []
     for q, k, v, o in (each.tensors(spec.hd) for each in inputs):
         call = {"q": q, "k": k, "v": v, "o": o, "scale": spec.hd**-0.5, "store_lse": 1, "sm_count": 2}

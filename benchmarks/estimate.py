@@ -15,28 +15,28 @@ from pathlib import Path
 import numpy as np
 import pandas
 
-from fmhatune.build.supply import open_supply
+from fmhatune.build.provider import open_provider
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.suites import SUITES
 from fmhatune.devices.emulator_worker import count_work
 from fmhatune.devices.replay import Landscape
-from fmhatune.estimate import Constants, seconds
-from fmhatune.families import family_of
+from fmhatune.estimate.analytic import Constants, seconds
 from fmhatune.records import Variant
 from fmhatune.store.results import Store
-from fmhatune.suites import SUITES
-from fmhatune_kernels.anatomy import Anatomy
+from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 LANDSCAPES = sorted(Path(__file__).with_name("landscapes").glob("*.json"))
 FITTED = [problem for suite in SUITES.values() for problem in suite if problem.seq != 4096]
 GUESS = Constants(4, 2, 1, 50, 30, 0.05, 0.02, 0.1, 0.6, 300, 5000, 1, 30, 800, 1.2)
-Measured = tuple[Anatomy, int, float]  # with its spills and its microseconds
+Measured = tuple[KernelCost, int, float]  # with its spills and its microseconds
 
 
-def anatomy(arch: str, problem: Problem, config: Config) -> Anatomy:
-    family = family_of(arch)
-    assert family.anatomy
-    return family.anatomy(family.plan(problem.spec, config))
+def cost_of(arch: str, problem: Problem, config: Config) -> KernelCost:
+    kernel = family_of(arch).cost_of(problem.spec, config)
+    assert kernel
+    return kernel
 
 
 def errors(problem: Problem, rows: list[Measured], constants: Constants) -> np.ndarray:
@@ -47,7 +47,7 @@ def stored(db: Path) -> dict[Problem, list[Measured]]:
     shapes: dict[Problem, list[Measured]] = defaultdict(list)
     for result in Store(db).results({"arch": ["sm90"], "timing": ["sustained"], "family": [None]}):
         if result.score_us:
-            kernel = anatomy("sm90", result.study.problem, result.config)
+            kernel = cost_of("sm90", result.study.problem, result.config)
             shapes[result.study.problem].append((kernel, result.resources.spill_bytes or 0, result.score_us))
     return shapes
 
@@ -79,12 +79,12 @@ def report(name: str, problem: Problem, rows: list[Measured]) -> None:
 def judge(path: Path, counts: bool) -> None:
     landscape, rows = Landscape.read(path), []
     problem = landscape.problem
-    with closing(open_supply()) as supply:
+    with closing(open_provider()) as provider:
         for point, us in landscape.times_us.items():
             config = dict(zip(landscape.knobs, point, strict=True))
-            kernel = anatomy(landscape.arch, problem, config)
+            kernel = cost_of(landscape.arch, problem, config)
             if counts:
-                folder = supply.fetch(Variant(landscape.arch, problem.spec, config)).folder
+                folder = provider.fetch(Variant(landscape.arch, problem.spec, config)).folder
                 kernel = kernel._replace(work=count_work(folder, problem.spec, kernel))
             rows += [(kernel, landscape.spill_bytes[point], us)] if us else []
     report(path.stem, problem, rows)

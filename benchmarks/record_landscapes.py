@@ -11,12 +11,12 @@ from contextlib import closing
 from pathlib import Path
 
 from fmhatune.build.bundle import write_bundle
-from fmhatune.build.supply import fetch_all, open_supply
+from fmhatune.build.provider import fetch_all, open_provider
 from fmhatune.devices.replay import Landscape
 from fmhatune.measure.contender import FINAL, TRIAL
 from fmhatune.measure.ratio import time_ratio
 from fmhatune.records import Variant
-from fmhatune.search.workshop import Workshop
+from fmhatune.search.context import TuningContext
 from fmhatune_kernels.problem import Problem
 
 # None is among the shapes on which the defaults were chosen or the estimate was fitted.
@@ -42,34 +42,34 @@ CLOSE_UP = 16  # The best are timed again together, since a search is judged by 
 
 
 def build(path: Path) -> None:
-    with closing(open_supply()) as supply:
+    with closing(open_provider()) as provider:
         variants = []
         for spec in dict.fromkeys(problem.spec for problem in SHAPES.values()):
-            space = supply.space("sm90", spec, {**KNOBS, "tile_n": TILE_N[spec.hd]})
+            space = provider.space("sm90", spec, {**KNOBS, "tile_n": TILE_N[spec.hd]})
             variants += [Variant("sm90", spec, config) for config in (space.default, *map(space.config, space.points))]
-        write_bundle(path, supply, fetch_all(supply, variants))
+        write_bundle(path, provider, fetch_all(provider, variants))
 
 
-def record(shop: Workshop, problem: Problem) -> Landscape:
+def record(context: TuningContext, problem: Problem) -> Landscape:
     """Each variant races the default."""
-    assert shop.gpu
-    space = shop.supply.space(shop.arch, problem.spec, {**KNOBS, "tile_n": TILE_N[problem.hd]})
-    _, default = shop.try_config(problem, space.default)
-    (usual,) = shop.gpu.race(problem, [default], FINAL[shop.timing])
+    assert context.gpu
+    space = context.provider.space(context.arch, problem.spec, {**KNOBS, "tile_n": TILE_N[problem.hd]})
+    _, default = context.try_config(problem, space.default)
+    (usual,) = context.gpu.race(problem, [default], FINAL[context.timing])
     times, spills, contenders, noise = {}, {}, {}, []
     start = time.monotonic()
     for point in space.points:
-        result, contenders[point] = shop.try_config(problem, space.config(point))
+        result, contenders[point] = context.try_config(problem, space.config(point))
         times[point], spills[point] = None, result.resources.spill_bytes or 0
         if result.status == "ok":
-            own, other = shop.gpu.race(problem, [contenders[point], default], TRIAL[shop.timing])
+            own, other = context.gpu.race(problem, [contenders[point], default], TRIAL[context.timing])
             times[point] = round(usual.time_us * time_ratio(own, other).median, 2)
             noise += [round(sample / own.time_us, 4) for sample in own.samples_us]
     trial_seconds = round((time.monotonic() - start) / len(space), 3)
     best = sorted(filter(times.get, times), key=lambda point: times[point] or 0)[:CLOSE_UP]
-    *again, other = shop.gpu.race(problem, [*map(contenders.__getitem__, best), default], FINAL[shop.timing])
+    *again, other = context.gpu.race(problem, [*map(contenders.__getitem__, best), default], FINAL[context.timing])
     times |= {p: round(usual.time_us * time_ratio(own, other).median, 2) for p, own in zip(best, again, strict=True)}
-    about = (problem, shop.arch, shop.gpu.card.name, shop.supply.source_hash(shop.arch), space.knobs)
+    about = (problem, context.arch, context.gpu.card.name, context.study(problem).source_hash, space.knobs)
     return Landscape(*about, times, spills, random.Random(0).sample(noise, min(len(noise), 200)), trial_seconds)
 
 
@@ -77,6 +77,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "build":
         build(Path(sys.argv[2]))
     else:
-        with Workshop.open(bundle=sys.argv[2]) as workshop:
+        with TuningContext.open(bundle=sys.argv[2]) as workshop:
             for name in sys.argv[4:] or SHAPES:
                 record(workshop, SHAPES[name]).write(Path(sys.argv[3], f"{name}.json"))

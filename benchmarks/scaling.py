@@ -14,13 +14,13 @@ from pathlib import Path
 
 from sqlalchemy import select
 
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.space import knobs_of
 from fmhatune.devices.pool import Pool
-from fmhatune.devices.replay import Landscape, ReplayGpu, ReplaySupply
-from fmhatune.families import family_of
+from fmhatune.devices.replay import Landscape, ReplayGpu, ReplayProvider
 from fmhatune.search.campaign import Campaign
+from fmhatune.search.context import TuningContext
 from fmhatune.search.loop import Budget
-from fmhatune.search.workshop import Workshop
-from fmhatune.space import knobs_of
 from fmhatune.store import schema
 from fmhatune.store.browse import own_timings
 from fmhatune.store.results import Store, about
@@ -52,9 +52,12 @@ def run(devices: int) -> tuple[float, float]:
     """The seconds that pass, and those that the coordinator works."""
     problems = [replace(LANDSCAPE.problem, seq=1000 + 100 * n, seq_k=1000 + 100 * n) for n in range(SHAPES)]
     pool = Pool([ReplayGpu(LANDSCAPE, seed, real_time=True) for seed in range(devices)])
-    with tempfile.TemporaryDirectory() as folder, Workshop(ReplaySupply(LANDSCAPE), LANDSCAPE.arch, pool) as shop:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        TuningContext(ReplayProvider(LANDSCAPE), LANDSCAPE.arch, pool) as context,
+    ):
         start, busy = time.monotonic(), time.process_time()
-        outcomes = Campaign(Store(Path(folder, "results.db")), problems, Budget(TRIALS)).run([shop])
+        outcomes = Campaign(Store(Path(folder, "results.db")), problems, Budget(TRIALS)).run([context])
         assert sum(len(outcome.trials) for outcome in outcomes) == SHAPES * TRIALS
         return time.monotonic() - start, time.process_time() - busy
 

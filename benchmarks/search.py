@@ -13,17 +13,16 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import optuna
 
-from fmhatune.devices.replay import Landscape, ReplayGpu, ReplaySupply
+from fmhatune.catalog.space import Point, is_ordered
+from fmhatune.devices.replay import Landscape, ReplayGpu, ReplayProvider
 from fmhatune.records import Result
+from fmhatune.search.context import TuningContext
 from fmhatune.search.loop import Budget, Search
-from fmhatune.search.workshop import Workshop
-from fmhatune.space import Point, is_ordered
 from fmhatune.store.results import Store
 
 HERE = Path(__file__).parent
@@ -61,15 +60,18 @@ def ours(landscape: Landscape, seed: int, warm: bool = False, estimate: bool = T
         if good(landscape, tried[-1]):
             raise Found
 
-    supply, problem = ReplaySupply(landscape), landscape.problem
-    with tempfile.TemporaryDirectory() as folder, Workshop(supply, landscape.arch, ReplayGpu(landscape, seed)) as shop:
+    provider, problem = ReplayProvider(landscape), landscape.problem
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        TuningContext(provider, landscape.arch, ReplayGpu(landscape, seed)) as context,
+    ):
         if warm:
             shutil.copy(HERE.parent / "results.db", folder)
-        if shop.family and not estimate:
-            shop.family = replace(shop.family, anatomy=None)
-        space = supply.space(shop.arch, problem.spec, {})
+        if not estimate:
+            context.family = lambda _: None
+        space = provider.space(context.arch, problem.spec, {})
         with contextlib.suppress(Found):
-            Search(shop, Store(Path(folder, "results.db")), shop.study(problem), space, seed).run(
+            Search(context, Store(Path(folder, "results.db")), context.study(problem), space, seed).run(
                 Budget(len(space)), watch
             )
     return count(landscape, tried)

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from fmhatune.build.compiler import Compiler
+from fmhatune.catalog.space import Point, Space
 from fmhatune.devices.emulator import Emulator
 from fmhatune.records import Variant
-from fmhatune.space import Point, Space
 from fmhatune_kernels.family import Value
 from fmhatune_kernels.problem import DTYPES, HEAD_SIZES, Spec
 from fmhatune_kernels.sm100 import FAMILY

@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 
 from sqlalchemy import insert, select
 
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.space import Space
 from fmhatune.records import Resources, Result, Study, config_key
-from fmhatune.space import Space
 from fmhatune.store import schema
 from fmhatune.store.results import Run, Store
 from fmhatune_kernels.problem import Problem

@@ -6,11 +6,11 @@ python benchmarks/stored_speeds.py [results.db]
 import sys
 from collections.abc import Iterable
 
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.suites import SUITES
 from fmhatune.records import Result
 from fmhatune.store import browse
 from fmhatune.store.results import Store
-from fmhatune.suites import SUITES
 from fmhatune_kernels.problem import HEAD_SIZES, Problem
 
 CHANGES = [

@@ -9,13 +9,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from fmhatune.catalog.suites import SUITES
+from fmhatune.deploy.table import Table, read_table
 from fmhatune.measure.contender import DUEL
 from fmhatune.measure.ratio import time_ratio
+from fmhatune.search.context import TuningContext
 from fmhatune.search.loop import Budget, Search
-from fmhatune.search.workshop import Workshop
 from fmhatune.store.results import Store
-from fmhatune.suites import SUITES
-from fmhatune.table import Table, read_table
 from fmhatune_kernels.problem import Problem
 
 # Eight to a doubling, up to 32k. Each falls at random in its band, since speed depends on the remainder by a tile.
@@ -23,22 +23,22 @@ LENGTHS = tuple(round(512 * 2 ** ((band + random.Random(band).random()) / 8)) fo
 TRIALS, RIVALS, TARGET = 48, 3, 0.03
 
 
-def loss(shop: Workshop, store: Store, table: Table, problem: Problem) -> float:
+def loss(context: TuningContext, store: Store, table: Table, problem: Problem) -> float:
     """The table's choice races the best few of a search of this length, on fresh samples."""
-    assert shop.gpu
+    assert context.gpu
     choice = table.choose(problem)
     assert choice
-    search = Search(shop, store, shop.study(problem), shop.supply.space(shop.arch, problem.spec, {}))
+    search = Search(context, store, context.study(problem), context.provider.space(context.arch, problem.spec, {}))
     best = sorted(search.run(Budget(TRIALS), final=False).trials, key=lambda trial: trial.rank)[:RIVALS]
-    field = [shop.prepare(problem, c).result().contender for c in (choice.config, *(each.config for each in best))]
-    ours, *rivals = shop.gpu.race(problem, field, DUEL[shop.timing])
+    field = [context.prepare(problem, c).result().contender for c in (choice.config, *(each.config for each in best))]
+    ours, *rivals = context.gpu.race(problem, field, DUEL[context.timing])
     return max(1.0, *(time_ratio(ours, rival).median for rival in rivals)) - 1
 
 
 if __name__ == "__main__":
     exported, llama = read_table(Path(sys.argv[1])), SUITES["llama"][0]
     print(f"{len({str(choice.config) for choice in exported.choices()})} configs (target: at most 4)")
-    with Workshop.open(bundle=sys.argv[2]) as workshop, tempfile.TemporaryDirectory() as folder:
+    with TuningContext.open(bundle=sys.argv[2]) as workshop, tempfile.TemporaryDirectory() as folder:
         for length in [*map(int, sys.argv[3:])] or LENGTHS:
             behind = loss(workshop, Store(Path(folder, "db")), exported, replace(llama, seq=length, seq_k=length))
             print(f"length {length}: {behind:.1%} behind its own best (target: {TARGET:.0%})", flush=True)

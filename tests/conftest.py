@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from fmhatune import machine
 from fmhatune.build import compiler as compiling
 from fmhatune.build import link
-from fmhatune.build.supply import open_supply
+from fmhatune.build.provider import open_provider
 from fmhatune.devices.gpu import Gpu
+from fmhatune.host import machine
 from support.standins import CARD
 
 ROOT = Path(__file__).parent.parent
@@ -38,14 +38,14 @@ def away_from_the_checkout(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def compiler():
-    with closing(open_supply()) as supply:
-        yield supply
+    with closing(open_provider()) as provider:
+        yield provider
 
 
 @pytest.fixture(scope="session")
-def supply(request):
+def provider(request):
     """The GPU tests' kernels."""
-    with closing(open_supply(request.config.getoption("bundle"))) as opened:
+    with closing(open_provider(request.config.getoption("bundle"))) as opened:
         yield opened
 
 
@@ -70,7 +70,7 @@ def script(monkeypatch, tmp_path):
     monkeypatch.setattr(compiling.Compiler, "fetch_fa4", lambda *_: None)
     monkeypatch.setattr(compiling, "version", lambda _: "4.9.0")
     monkeypatch.setattr(link, "runtime_archive", lambda: None)
-    monkeypatch.setattr(Gpu, "station", "support.standins:Station")
+    monkeypatch.setattr(Gpu, "worker_class", "support.standins:GpuWorker")
     return lambda by_tile_n: monkeypatch.setenv("STAND_IN", json.dumps(by_tile_n))
 
 

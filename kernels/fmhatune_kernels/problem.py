@@ -1,23 +1,47 @@
-"""What is to be computed, as plain data."""
+"""What is to be computed, as plain data. Each field is declared here, once, for the whole tuner."""
 
-from dataclasses import asdict, astuple, dataclass, fields
-from numbers import Integral, Real
+from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
 from typing import Any
 
-MAX_HEAD_SIZE, HEAD_SIZE_STEP = 256, 8
+from fmhatune_kernels.declaration import (
+    MAX_LENGTH,
+    Window,
+    declarations,
+    declare,
+)
+
+# This module has offered the names from `declaration` since the first release.
+__all__ = [
+    "DTYPES",
+    "EXTRAS",
+    "FIELDS",
+    "HEAD_SIZES",
+    "HEAD_SIZE_STEP",
+    "MAX_HEAD_SIZE",
+    "MAX_LENGTH",
+    "MAX_ROWS",
+    "SOFTCAP_RANGE",
+    "Problem",
+    "Spec",
+    "Window",
+    "checked_softcap",
+    "checked_window",
+]
+
 HEAD_SIZES = (64, 128, 256)  # the usual ones, which have default configs of their own
 DTYPES = ("bf16", "fp16")
-# Kernels index rows and tiles with signed 32-bit integers, and add offsets to them.
-MAX_LENGTH = 2**29
 MAX_ROWS = 2**36
-SOFTCAP_RANGE = (1e-6, 1e12)
-
-Window = tuple[int, int]
+EXTRAS = ("window", "softcap", "varlen")  # the features of the first release, which share one list of arguments
 
 
 @dataclass(frozen=True)
 class Spec:
-    """The part of a problem that is compiled in. The rest, a window's size and a cap's value too, comes at launch."""
+    """The fields of a problem that are compiled in. One kernel serves every problem of its spec.
+
+    A truth value here says whether the problem's field is set. The value itself, such as a window's size, is an
+    argument of the launch. The fields that have defaults are the spec's features.
+    """
 
     hd: int
     dtype: str
@@ -36,6 +60,16 @@ class Spec:
         return self.hd
 
     @property
+    def features(self) -> list[str]:
+        """The names of the features that are set."""
+        return [each.name for each in fields(self) if each.default is not MISSING and getattr(self, each.name)]
+
+    @property
+    def later_features(self) -> list[str]:
+        """Those of its features that the first release did not have."""
+        return [name for name in self.features if name not in EXTRAS]
+
+    @property
     def has_extras(self) -> bool:
         return self.window or self.softcap or self.varlen
 
@@ -44,42 +78,14 @@ class Spec:
         """The usual head size that is next above this one, or is this one."""
         return min(hd for hd in HEAD_SIZES if hd >= self.hd)
 
+    def to_json(self) -> dict[str, Any]:
+        """Later features are left out unless they are set."""
+        names = ("hd", "dtype", "causal", *EXTRAS, *self.later_features)
+        return {name: getattr(self, name) for name in names}
+
     def __str__(self) -> str:
-        extras = [name for name in ("window", "softcap", "varlen") if getattr(self, name)]
-        return ", ".join([f"hd {self.hd}", self.dtype, "causal" if self.causal else "not causal", *extras])
-
-
-def _is_whole(value: Any) -> bool:
-    """NumPy's integers count, and truth values do not."""
-    return isinstance(value, int | Integral) and not isinstance(value, bool)
-
-
-def checked_flag(name: str, value: Any) -> bool:
-    """Any other number may be meant for another library's argument in this place, such as flash-attn's scale."""
-    if not (value is None or value == 0 or value == 1):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def checked_window(window: Any, causal: bool) -> Window | None:
-    """One spelling for each mask, so that equal problems compare equal."""
-    if window is None:
-        return None
-    sides = list(window) if isinstance(window, tuple | list) else []
-    if len(sides) != 2 or not all(side is None or (_is_whole(side) and side >= -1) for side in sides):
-        raise ValueError(f"window must be (left, right), each 0 or more, or -1 for no limit, not {window!r}")
-    left, right = (-1 if side is None or side >= MAX_LENGTH else int(side) for side in sides)
-    return None if left == -1 and (causal or right == -1) else (left, 0 if causal else right)
-
-
-def checked_softcap(softcap: Any) -> float | None:
-    """0 is no cap, as in flash-attn."""
-    number = isinstance(softcap, int | float | Real) and not isinstance(softcap, bool)
-    if softcap is None or (number and softcap == 0):
-        return None
-    if not (number and SOFTCAP_RANGE[0] <= float(softcap) <= SOFTCAP_RANGE[1]):
-        raise ValueError(f"softcap must be a number from {SOFTCAP_RANGE[0]:g} to {SOFTCAP_RANGE[1]:g}, not {softcap!r}")
-    return float(softcap)
+        features = [name if getattr(self, name) is True else f"{name} {getattr(self, name)}" for name in self.features]
+        return ", ".join([f"hd {self.hd}", self.dtype, "causal" if self.causal else "not causal", *features])
 
 
 def _keys_before(rows: int, first: int, keys: int) -> int:
@@ -100,41 +106,30 @@ class Problem:
     faces, and so many to the left and the right of it. With `varlen` the batch is packed, and has the `lengths`.
     """
 
-    hd: int
-    seq: int
-    seq_k: int
-    batch: int
-    heads: int
-    kv_heads: int
-    dtype: str = "bf16"
-    causal: bool = False
-    lse: bool = False
-    window: Window | None = None
-    softcap: float | None = None
-    varlen: bool = False
+    hd: int = declare("head_size", "Head size: a multiple of 8, up to 256.")
+    seq: int = declare("size", "Queries: 4096 or 4k. A list such as 1k,4k is several problems.")
+    seq_k: int = declare("size", "Keys. Default: seq.")
+    batch: int = declare("size", "Default: 16384 // seq, at least 1.")
+    heads: int = declare("size", "Default: 2048 // hd.")
+    kv_heads: int = declare("size", "Default: heads.")
+    dtype: str = declare("choice", "Default: bf16.", "bf16", choices=DTYPES)
+    causal: bool = declare("flag", "Mask, aligned bottom right.", False)
+    lse: bool = declare("flag", "Also write each row's log-sum-exp.", False)
+    window: Window | None = declare("window", "Keys seen on each side. -1 is no limit.", None)
+    softcap: float | None = declare("cap", "Cap each score s to X tanh(s / X).", None)
+    varlen: bool = declare("flag", "A packed batch, of lengths up to seq.", False)
 
     def __post_init__(self) -> None:
-        for name in ("hd", "seq", "seq_k", "batch", "heads", "kv_heads"):
-            if not _is_whole(size := getattr(self, name)):
-                raise ValueError(f"{name} must be a whole number, not {size!r}")
-            object.__setattr__(self, name, int(size))
-        for name in ("causal", "lse", "varlen"):
-            object.__setattr__(self, name, checked_flag(name, getattr(self, name)))
-        if self.hd % HEAD_SIZE_STEP or not 0 < self.hd <= MAX_HEAD_SIZE:
-            raise ValueError(f"hd {self.hd} is not supported: use a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}")
-        for name in ("seq", "seq_k", "batch", "heads", "kv_heads"):
-            if not 1 <= getattr(self, name) <= MAX_LENGTH:
-                raise ValueError(f"{name} must be between 1 and {MAX_LENGTH}, not {getattr(self, name)}")
+        for name, declared in FIELDS.items():
+            value = declared.checked(name, getattr(self, name), self.causal)
+            same = declared.follows and value == getattr(self, declared.follows)
+            object.__setattr__(self, name, None if same else value)
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        if self.dtype not in DTYPES:
-            raise ValueError(f"dtype {self.dtype!r} is not supported: use {' or '.join(DTYPES)}")
         if self.batch * self.heads * max(self.seq, 64) > MAX_ROWS:
             raise ValueError(f"the shape is too large: batch x heads x seq must not pass {MAX_ROWS}")
         if self.varlen and self.batch * max(self.seq, self.seq_k, 2**13) > MAX_LENGTH:
             raise ValueError(f"the shape is too large: a packed batch holds {MAX_LENGTH} tokens and 65536 sequences")
-        object.__setattr__(self, "window", checked_window(self.window, self.causal))
-        object.__setattr__(self, "softcap", checked_softcap(self.softcap))
 
     @classmethod
     def of(
@@ -159,9 +154,15 @@ class Problem:
             **options,
         )
 
-    @property
+    @cached_property
     def spec(self) -> Spec:
-        return Spec(self.hd, self.dtype, self.causal, self.window is not None, self.softcap is not None, self.varlen)
+        values = ((each, getattr(self, each.name)) for each in _COMPILED_IN)
+        return Spec(*(bool(value) if each.type is bool else value for each, value in values))  # type: ignore[arg-type]
+
+    def value_of(self, name: str) -> Any:
+        """A field's value, or that of the field that it follows."""
+        value, follows = getattr(self, name), FIELDS[name].follows
+        return getattr(self, follows) if value is None and follows else value
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -185,28 +186,42 @@ class Problem:
 
     @property
     def flops(self) -> int:
+        """Of the QK and PV GEMMs, over the pairs that the masks leave."""
         pairs = sum(self._pairs(*each) for each in self.lengths) if self.varlen else self.pairs * self.batch
-        return 4 * self.hd * self.heads * pairs
+        return 2 * (self.hd + self.spec.head_size_v) * self.heads * pairs
 
     @property
     def tensor_bytes(self) -> int:
         """The size of Q, K, V and O together."""
         sequences = self.batch + 1 if self.varlen else 2 * self.batch
-        return 2 * self.hd * sequences * (self.seq * self.heads + self.seq_k * self.kv_heads)
+        return (self.hd + self.spec.head_size_v) * sequences * (self.seq * self.heads + self.seq_k * self.kv_heads)
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """For sorting."""
-        return astuple(self.spec), self.seq, self.seq_k, self.batch, self.heads, str(self)
+        """A key for sorting problems: by spec, and then by size."""
+        compiled_in = tuple(getattr(self.spec, each.name) or 0 for each in _COMPILED_IN)
+        return compiled_in, self.seq, self.seq_k, self.batch, self.heads, str(self)
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "window": self.window and list(self.window)}
+        """Later fields are left out while they have their defaults."""
+        values = {name: getattr(self, name) for name in FIELDS}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if not (FIELDS[name].later and value == FIELDS[name].default)
+        }
 
     def words(self) -> dict[str, str]:
-        """Each part as it is typed, but for the extras that the problem lacks."""
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
-        parts["window"] = self.window and "{},{}".format(*self.window)
-        return {name: str(value).lower() for name, value in parts.items() if value or name in ("causal", "lse")}
+        """Each field as it is typed, but for the features that the problem lacks."""
+        return {
+            name: ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
+            for name, value in self.to_json().items()
+            if value or name in ("causal", "lse")
+        }
 
     def __str__(self) -> str:
         return " ".join(f"{name}={word}" for name, word in self.words().items())
+
+
+FIELDS = declarations(Problem)
+_COMPILED_IN = fields(Spec)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fmhatune import machine
+from fmhatune.host import machine
 from fmhatune.store.results import Store
 from support.cluster import ENVIRONMENT, Cluster
 from support.standins import CARD

@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 import torch
 
-from fmhatune import machine
 from fmhatune.check.gate import Gate
+from fmhatune.host import machine
 from fmhatune.launch.on_gpu import GpuKernel
 from fmhatune.operations.forward.cases import hard_cases, problem_for
 from fmhatune.operations.operation import Case
@@ -31,8 +31,8 @@ def gate(spec):
     return Gate([*cases, *hard_cases(spec)], CUDA)
 
 
-def judge(supply, variant):
-    artifact = supply.fetch(variant)
+def judge(provider, variant):
+    artifact = provider.fetch(variant)
     assert artifact.error is None
     verdict = gate(variant.spec).judge(GpuKernel(artifact.folder))
     return verdict.status, verdict.detail
@@ -41,15 +41,15 @@ def judge(supply, variant):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("hd", HEAD_SIZES)
-def test_default_configs(supply, hd, dtype, causal):
-    assert judge(supply, default(ARCH, hd, dtype, causal)) == ("ok", None)
+def test_default_configs(provider, hd, dtype, causal):
+    assert judge(provider, default(ARCH, hd, dtype, causal)) == ("ok", None)
 
 
 @pytest.mark.parametrize("variant", gpu_sample(ARCH)[12:] if ARCH else [], ids=name)
-def test_every_knob_value(supply, variant):
-    assert judge(supply, variant) == ("ok", None)
+def test_every_knob_value(provider, variant):
+    assert judge(provider, variant) == ("ok", None)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_known_answers(supply, case):
-    case(attention_by(lambda s: GpuKernel(supply.fetch(default(ARCH, s.hd, s.dtype, s.causal)).folder)), CUDA)
+def test_known_answers(provider, case):
+    case(attention_by(lambda s: GpuKernel(provider.fetch(default(ARCH, s.hd, s.dtype, s.causal)).folder)), CUDA)

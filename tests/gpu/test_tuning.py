@@ -1,6 +1,6 @@
 import pytest
 
-from fmhatune import machine
+from fmhatune.host import machine
 from support.samples import FAULTY
 
 pytestmark = pytest.mark.gpu

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
 from support.stored import STUDY, add
 
 ROOT = Path(__file__).parents[2]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fmhatune import machine
 from fmhatune.check.gate import Gate, PreparedCase
+from fmhatune.host import machine
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.launch.on_gpu import GpuKernel
 from fmhatune.operations.forward.arguments import Options
@@ -25,13 +25,13 @@ PLACES = [
 
 
 @pytest.fixture(params=PLACES)
-def build(request, supply):
+def build(request, provider):
     """Gives a kind's kernel, its spec and the device of its tensors."""
     on_gpu = request.param == "gpu"
 
     def build(kind):
         variant: Variant = with_extras(machine.gpu_arch() if on_gpu else request.param)[KINDS.index(kind)]
-        artifact = supply.fetch(variant)
+        artifact = provider.fetch(variant)
         assert artifact.error is None
         kernel = GpuKernel(artifact.folder) if on_gpu else EmulatedKernel(artifact.folder)
         return kernel, variant.spec, torch.device("cuda" if on_gpu else "cpu")

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from fmhatune.space import Space, complete
+from fmhatune.catalog.space import Space, complete
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import HEAD_SIZES, Spec
 from fmhatune_kernels.sm100 import FAMILY, regions
@@ -99,7 +99,7 @@ def test_every_knob_value_has_a_legal_completion(hd):
         for value in knob.values:
             given = {knob.name: value}
             fixed = {"poly_percent": 0, "rescale": "lazy", "softmax_registers": 192, "schedule": "grid"}
-            assert complete(FAMILY, spec, fixed | given)[knob.name] == value
+            assert complete([FAMILY], spec, fixed | given)[knob.name] == value
 
 
 def test_planning_loads_no_dsl():

@@ -5,12 +5,13 @@ import random
 from functools import cache
 from pathlib import Path
 
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.space import Space
 from fmhatune.records import Variant
-from fmhatune.space import Space
 from fmhatune_kernels.problem import DTYPES, HEAD_SIZES, Spec
 
 FAULTY = Path(__file__).with_name("faulty_family.py")
+RIVALS = Path(__file__).with_name("rival_families.py")
 
 
 def covering(arch, specs, seed=0):

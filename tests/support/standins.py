@@ -8,33 +8,33 @@ from dataclasses import replace
 from pathlib import Path
 
 from fmhatune.build.artifact import FILES, Artifact, write_meta
+from fmhatune.catalog.families import family_of
 from fmhatune.devices.gpu import Gpu
-from fmhatune.families import family_of
-from fmhatune.machine import Card
+from fmhatune.host.machine import Card
 from fmhatune.measure.contender import OURS
 from fmhatune.records import Resources, Timing, Verdict
-from fmhatune_kernels.signature import signature_of
 
 CARD = Card("NVIDIA Stand-in", "sm90", "580.1", "GPU-0", 80 * 2**30)
 
 
 def _script(config):
     """STAND_IN maps a tile_n to what happens to its variants."""
-    return json.loads(os.environ.get("STAND_IN", "{}")).get(str(config["tile_n"]), {})
+    return json.loads(os.environ.get("STAND_IN", "{}")).get(str(config.get("tile_n", "")), {})
 
 
 def _config(contender):
     return json.loads((contender.folder / "kernel.so").read_text())
 
 
-def compile_into(folder, variant, source_hash, file):
+def compile_into(folder, variant, build_hash, file):
     if _script(variant.config).get("build") == "abort":
         os.abort()
-    plan = family_of(variant.arch).plan(variant.spec, variant.config)
+    family = family_of(variant.arch, variant.generator, file)
+    plan = family.plan(variant.spec, variant.config)
     for name in FILES:
         (folder / name).write_text(json.dumps(variant.config))
     resources = Resources(plan.smem_bytes, plan.tmem_columns, 128, 0)
-    write_meta(Artifact(folder, variant, resources, signature=signature_of(variant.spec)), folder)
+    write_meta(Artifact(folder, variant, resources, signature=family.signature(variant.spec, plan)), folder)
 
 
 def _misbehave(how):
@@ -50,11 +50,11 @@ def _misbehave(how):
 
 def open_gpu(patience_seconds):
     """On a node of a test's cluster."""
-    Gpu.station = "support.standins:Station"
+    Gpu.worker_class = "support.standins:GpuWorker"
     return Gpu(replace(CARD, uuid=f"GPU-{os.getpid()}"), patience_seconds)
 
 
-class Station:
+class GpuWorker:
     """A variant takes 100 us at a tile_n of 128, and more the further it is from that. Peers take 110."""
 
     def __init__(self, problem, uuid):
@@ -82,8 +82,8 @@ class Station:
         script, first = _script(config), contender not in self._raced
         self._raced.add(contender)
         _misbehave(script.get("final" if final else "race"))
-        usual = script.get("us", 100.0 + abs(config["tile_n"] - 128))
-        usual -= sum(config[name] == value for name, value in script.get("likes", {}).items())
+        usual = script.get("us", 100.0 + abs(config.get("tile_n", 128) - 128))
+        usual -= sum(config.get(name) == value for name, value in script.get("likes", {}).items())
         return script.get("first_us", usual) if first else usual
 
     def _samples(self, us, rounds):

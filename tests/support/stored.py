@@ -1,6 +1,6 @@
 """Made-up results, for tests of the store."""
 
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
 from fmhatune.records import Resources, Result, Study
 from fmhatune.store.results import Run, Store
 from fmhatune_kernels.problem import Problem

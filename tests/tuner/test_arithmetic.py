@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmhatune.machine import Card, visible
+from fmhatune.host.machine import Card, visible
 from fmhatune.measure.ratio import time_ratio
 from fmhatune.measure.rotation import rotation
 from fmhatune.records import Timing

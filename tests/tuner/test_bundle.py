@@ -114,9 +114,9 @@ def test_a_bundle_says_what_it_lacks(tune, bundle, flags, cause):
 def test_a_damaged_build_is_made_again():
     from support.samples import default
 
-    supply = compiler.Compiler()
-    library = supply.fetch(default("sm90", 64)).folder / "kernel.so"
+    provider = compiler.Compiler()
+    library = provider.fetch(default("sm90", 64)).folder / "kernel.so"
     library.write_text("half")
-    supply.fetch(default("sm90", 64))
-    supply.close()
+    provider.fetch(default("sm90", 64))
+    provider.close()
     assert json.loads(library.read_text()) == default("sm90", 64).config

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fmhatune
-from fmhatune import parsing
+from fmhatune.workload import parsing
 
 PROBLEM = "--hd 64 --seq 4k"
 ONE_CONFIG = "--arch sm90 --config {}"

@@ -7,10 +7,11 @@ import jsonschema
 import pytest
 
 import fmhatune
+from fmhatune.deploy import schema
+from fmhatune.deploy.cover import cover
+from fmhatune.deploy.table import read_table
 from fmhatune.errors import UsageError
 from fmhatune.runtime.sources import Exported
-from fmhatune.store.cover import cover
-from fmhatune.table import read_table
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
 
@@ -73,7 +74,7 @@ def test_kernels_of_another_source_are_not_exported_as_the_measured_ones(tune, s
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "newer"),
+        ('"version": 1', '"version": 3', "newer"),
         ('"tables"', '"chairs"', "lacks 'tables'"),
         ('"default": 0', '"default": -1', "damaged"),
         ('"file": "', '"file": "../', "beside it"),
@@ -162,3 +163,7 @@ def test_the_shipped_tables_keep_to_the_schema():
     assert paths
     for path in paths:
         jsonschema.validate(json.loads(path.read_text()), SCHEMA)
+
+
+def test_the_schema_follows_the_problems_declaration():
+    assert schema.as_declared() == SCHEMA, "run: python -m fmhatune.deploy.schema"

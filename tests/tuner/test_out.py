@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
 from support.stored import STUDY, add
 
 pytestmark = pytest.mark.usefixtures("script")

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 from sqlalchemy import Column, Integer, MetaData, Table, select
 
 import fmhatune
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
 from fmhatune.report.service import make_app
 from fmhatune.store import database, schema
 from fmhatune.store.results import Store

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import fmhatune
-from fmhatune import machine
 from fmhatune.build import compiler
-from fmhatune.families import family_of
+from fmhatune.catalog.families import family_of
+from fmhatune.host import machine
 from fmhatune_kernels.problem import Spec
 
 pytestmark = pytest.mark.usefixtures("script")
@@ -119,6 +119,7 @@ def test_results_of_another_study_are_not_reused(tune, monkeypatch, change):
     tune(two)
     if change == "source":
         monkeypatch.setitem(vars(family_of("sm90")), "source_hash", "edited")
+        monkeypatch.setitem(vars(family_of("sm90")), "source_hashes", ("edited",))
     if change == "dsl":
         monkeypatch.setattr(compiler, "version", lambda _: "4.10.0")
         monkeypatch.setattr(machine, "installed", lambda _: "4.10.0")

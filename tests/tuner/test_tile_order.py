@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fmhatune.loads import loads
+from fmhatune.estimate.work_distribution import loads
 from fmhatune_kernels.device.tile_order import TileOrder, scheduler_params
 from fmhatune_kernels.problem import Problem
 

@@ -2,20 +2,18 @@ import itertools
 import math
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from fmhatune.estimate import Constants, estimated_tflops, seconds
-from fmhatune.families import family_of
-from fmhatune.forecast import Tuned, forecast
-from fmhatune.loads import loads
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.suites import SUITES
+from fmhatune.deploy.cover import cover, regrets
+from fmhatune.estimate.analytic import Constants, estimated_tflops, seconds
+from fmhatune.estimate.forecast import Tuned, forecast
+from fmhatune.estimate.work_distribution import loads
 from fmhatune.records import Standing
-from fmhatune.store.cover import cover, regrets
 from fmhatune.store.listing import passed
 from fmhatune.store.results import Store
-from fmhatune.suites import SUITES
-from fmhatune.table import read_table
 from fmhatune_kernels.device.tile_order import overhang, paired_heads
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
@@ -24,42 +22,10 @@ FAMILY, LLAMA = family_of("sm90"), SUITES["llama"][0]
 TALL = dict(FAMILY.default(LLAMA.spec))
 SQUARE = {**TALL, "tile_m": 128, "tile_n": 128, "kv_stages": 2, "thread_layout": "2wg_pingpong"}
 SMALL = {**SQUARE, "tile_m": 64, "tile_n": 64, "thread_layout": "1wg", "o_path": "rmem"}
-TUNED, UNTUNED = (768, 2048, 8192), range(1100, 9000, 173)
 
 
 def llama(seq):
     return replace(LLAMA, seq=seq, seq_k=seq)
-
-
-def true_us(problem, config, sms=132):
-    """A card on which the estimate flatters the square tile by 6%. Like an H200, it shows 0.8 of its swings."""
-    kernel = FAMILY.anatomy(FAMILY.plan(problem.spec, config))
-    estimate = seconds(problem, kernel._replace(chip=kernel.chip._replace(sms=sms)))
-    return (1e6 * estimate) ** 0.8 * (1.06 if config == SQUARE else 1)
-
-
-def table_of(tune, sms=132, study=STUDY):
-    for problem in map(llama, TUNED):
-        for config in (TALL, SQUARE):
-            us = true_us(problem, config, sms)
-            add(replace(study, problem=problem), config=config, time_us=us, score_us=us)
-    assert tune("export --out table.json").status == 0
-    return read_table(Path("table.json"))
-
-
-@pytest.mark.parametrize("sms", [132, 114])
-def test_the_table_follows_how_each_length_divides_among_the_sms(tune, no_gpu, sms):
-    table, problems = table_of(tune, sms), [*map(llama, (*TUNED, *UNTUNED))]
-    chosen = [table.choose(problem, sms).config for problem in problems]
-    for problem, config in zip(problems, chosen, strict=True):
-        assert true_us(problem, config, sms) <= 1.001 * min(true_us(problem, each, sms) for each in (TALL, SQUARE))
-    assert TALL in chosen[len(TUNED) :]
-    assert SQUARE in chosen[len(TUNED) :]
-
-
-def test_kernels_of_another_source_are_chosen_by_their_measurements_alone(tune, no_gpu):
-    table = table_of(tune, study=replace(STUDY, source_hash="older"))
-    assert len({str(table.choose(llama(seq)).config) for seq in range(2100, 8000, 97)}) == 1
 
 
 def test_a_config_that_wins_only_between_the_tuned_shapes_is_exported():
@@ -97,7 +63,7 @@ def test_no_length_leaves_many_sms_idle(span):
 
 
 def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
-    kernel = FAMILY.anatomy(FAMILY.plan(LLAMA.spec, SMALL))
+    kernel = FAMILY.cost_of(LLAMA.spec, SMALL)
     for seq, first_has_more in ((704, True), (1024, False)):
         first, second = loads(llama(seq), 64, 64, 132, kernel.blocks_per_sm, True)[..., 0].max(axis=1)
         uneven, even = (seconds(llama(seq), kernel, k=Constants(favour=favour)) for favour in (1.1, 1))
@@ -105,7 +71,7 @@ def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
 
 
 def test_a_short_last_tile_favours_tma_only_where_it_is_a_blocks_only_tile():
-    kernels = [FAMILY.anatomy(FAMILY.plan(LLAMA.spec, {**SMALL, "o_path": path})) for path in ("smem", "rmem")]
+    kernels = [FAMILY.cost_of(LLAMA.spec, {**SMALL, "o_path": path}) for path in ("smem", "rmem")]
     ratio = {seq: seconds(llama(seq), kernels[0]) / seconds(llama(seq), kernels[1]) for seq in (520, 576, 1992, 2048)}
     assert ratio[520] < 0.97 * ratio[576]
     assert ratio[1992] == pytest.approx(ratio[2048], rel=0.002)
@@ -118,7 +84,7 @@ def test_a_brief_tile_waits_for_the_next_q_unless_it_is_a_blocks_last():
 
 
 def test_a_shape_with_many_more_heads_says_less_than_one_of_another_length():
-    kernels = tuple(FAMILY.anatomy(FAMILY.plan(LLAMA.spec, TALL)) for _ in range(2))
+    kernels = tuple(FAMILY.cost_of(LLAMA.spec, TALL) for _ in range(2))
     tuned = [Tuned(replace(llama(1024), batch=8), [1, 0.9]), Tuned(llama(2048), [0.9, 1])]
     first, second = forecast(llama(1024), tuned, kernels)
     assert second < first

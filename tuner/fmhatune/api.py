@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fmhatune.catalog.space import Narrowing
 from fmhatune.errors import UsageError
-from fmhatune.search.campaign import Campaign, Means, workshops
+from fmhatune.search.campaign import Campaign, TuningOptions, tuning_contexts
 from fmhatune.search.loop import Budget, Outcome
-from fmhatune.space import Narrowing
 from fmhatune.store.choose import in_order
+from fmhatune.store.flatten import flatten
 from fmhatune.store.results import Store
-from fmhatune.store.table import flatten
 from fmhatune_kernels.problem import Problem
 
 if TYPE_CHECKING:
@@ -54,10 +54,10 @@ def tune(
     if (trials is not None and trials < 1) or (seconds is not None and seconds <= 0):
         raise UsageError("trials and seconds must be more than 0")
     campaign = Campaign(store, [problem], Budget(trials, seconds, until_settled), knobs, config, label, seed)
-    with workshops(Means(arch, timing, bundle, family, devices=devices, ray=ray)) as shops:
-        if len(shops) > 1:
+    with tuning_contexts(TuningOptions(arch, timing, bundle, family, devices=devices, ray=ray)) as contexts:
+        if len(contexts) > 1:
             raise UsageError("the devices are of several models, and a call gives one result: choose those of one")
-        return campaign.run(shops)[0]
+        return campaign.run(contexts)[0]
 
 
 def results(db: Path | str = "results.db") -> "pandas.DataFrame":

@@ -6,10 +6,11 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from fmhatune.operations import operation_of
-from fmhatune_kernels.anatomy import Work
-from fmhatune_kernels.family import Config
+from fmhatune.operations import flops_of
+from fmhatune_kernels.cost import Work
+from fmhatune_kernels.family import FIRST_GENERATOR, Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import Signature, first_signature
 
 Status = Literal["ok", "wrong", "crashed", "timeout", "build_failed"]
 Evidence = Literal["measured", "emulated", "compiled"]
@@ -26,7 +27,7 @@ def config_key(config: Config) -> str:
 
 
 def tflops(problem: Problem, time_us: float | None) -> float | None:
-    return None if time_us is None else operation_of(problem.spec).flops(problem) / time_us / 1e6
+    return None if time_us is None else flops_of(problem) / time_us / 1e6
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,17 @@ class Variant:
     spec: Spec
     config: Config
 
+    @property
+    def generator(self) -> str:
+        return generator_of(self.config)
+
+    def format_version(self, signature: Signature = ()) -> int:
+        """The least version of an export or a bundle that can hold it. Older releases read version 1."""
+        as_at_first = self.generator == FIRST_GENERATOR and signature in ((), first_signature(self.spec))
+        return 1 if as_at_first and not self.spec.later_features else 2
+
     def to_json(self) -> dict[str, Any]:
-        return {"arch": self.arch, "spec": asdict(self.spec), "config": dict(self.config)}
+        return {"arch": self.arch, "spec": self.spec.to_json(), "config": dict(self.config)}
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Timing:
-    """One contender's part in a race. Sample i of every contender comes from the same round of turns."""
+    """One contender's part in a race. Sample i of every contender comes from the same round."""
 
     samples_us: list[float]
     sm_clock_mhz: list[int] = field(default_factory=list)
@@ -129,6 +139,10 @@ class Result:
     detail: str | None = None
     stale: str | None = None
     id: str = field(default_factory=new_id)
+
+    @property
+    def generator(self) -> str:
+        return generator_of(self.config)
 
     @property
     def finalist(self) -> bool:

@@ -1,9 +1,8 @@
 """The Blackwell family: TMA loads and tcgen05 products, with S and O in tensor memory."""
 
-from pathlib import Path
 from typing import Any
 
-from fmhatune_kernels.family import Family, kernel_sources
+from fmhatune_kernels.family import Family
 from fmhatune_kernels.sm100.config import KNOBS
 from fmhatune_kernels.sm100.cost import anatomy
 from fmhatune_kernels.sm100.defaults import default_config
@@ -23,7 +22,7 @@ FAMILY = Family(
     default=default_config,
     plan=make_plan,
     generate=_generate,
-    sources=kernel_sources(Path(__file__).parent),
-    anatomy=anatomy,
-    extras=True,
+    cost=anatomy,
+    features=frozenset({"window", "softcap", "varlen"}),
 )
+FAMILIES = (FAMILY,)

@@ -1,6 +1,6 @@
 """The cost of a Blackwell plan, as the estimate needs it."""
 
-from fmhatune_kernels.anatomy import Anatomy, Chip, Work
+from fmhatune_kernels.cost import Chip, KernelCost, Work
 from fmhatune_kernels.sm100.plan import ELEMENT_BYTES, ROWS, Plan
 
 # A B200, by the FlashAttention-4 paper's figures.
@@ -29,12 +29,12 @@ def _work_per_step(plan: Plan) -> Work:
     return work.capped(scores * plan.spec.softcap)
 
 
-def anatomy(plan: Plan) -> Anatomy:
+def anatomy(plan: Plan) -> KernelCost:
     config = plan.config
     q_stages_each = plan.q_stages // plan.softmax_warpgroups
     softmax_rescales = not plan.has_correction and not plan.lazy
     reads_s_twice = plan.held_columns < config.tile_n
-    return Anatomy(
+    return KernelCost(
         chip=_CHIP,
         work=_work_per_step(plan),
         rows=config.tile_m,

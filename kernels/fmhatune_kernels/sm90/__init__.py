@@ -1,9 +1,8 @@
 """The Hopper family: TMA loads and WGMMA, with producer warps and one to three consumer warpgroups."""
 
-from pathlib import Path
 from typing import Any
 
-from fmhatune_kernels.family import Family, kernel_sources
+from fmhatune_kernels.family import Family
 from fmhatune_kernels.sm90.config import KNOBS
 from fmhatune_kernels.sm90.cost import anatomy
 from fmhatune_kernels.sm90.defaults import default_config
@@ -23,7 +22,7 @@ FAMILY = Family(
     default=default_config,
     plan=make_plan,
     generate=_generate,
-    sources=kernel_sources(Path(__file__).parent),
-    anatomy=anatomy,
-    extras=True,
+    cost=anatomy,
+    features=frozenset({"window", "softcap", "varlen"}),
 )
+FAMILIES = (FAMILY,)

@@ -1,6 +1,6 @@
 """The cost of a Hopper plan, as the estimate needs it."""
 
-from fmhatune_kernels.anatomy import Anatomy, Chip, Work
+from fmhatune_kernels.cost import Chip, KernelCost, Work
 from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP, Plan
 
 # An H100 SXM, at about the clock that it holds under its power cap.
@@ -29,9 +29,9 @@ def _work_per_step(plan: Plan) -> Work:
     return work.capped(scores * plan.spec.softcap)
 
 
-def anatomy(plan: Plan) -> Anatomy:
+def anatomy(plan: Plan) -> KernelCost:
     config = plan.config
-    return Anatomy(
+    return KernelCost(
         chip=_CHIP,
         work=_work_per_step(plan),
         rows=config.tile_m,

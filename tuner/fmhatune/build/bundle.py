@@ -15,19 +15,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fmhatune import machine
 from fmhatune.build import cache
 from fmhatune.build.artifact import FILES, Artifact, write_meta
-from fmhatune.build.supply import Supply
+from fmhatune.build.provider import KernelProvider
+from fmhatune.catalog.families import current_family
+from fmhatune.catalog.space import Narrowing, Space, knobs_of, narrow
 from fmhatune.errors import UsageError
-from fmhatune.families import family_of
-from fmhatune.paths import replacing
+from fmhatune.host import machine
+from fmhatune.host.paths import replacing
 from fmhatune.records import Variant, config_key
-from fmhatune.space import Narrowing, Space, knobs_of, narrow, pin
-from fmhatune_kernels.family import Config, Family
+from fmhatune_kernels.family import FIRST_GENERATOR, Family
 from fmhatune_kernels.problem import Problem, Spec
 
-FORMAT, VERSION = "fmhatune-bundle", 1
+FORMAT, VERSION = "fmhatune-bundle", 2
 _MANIFEST = "manifest.json"
 _MEMBER = re.compile(r"[0-9a-f]{32}/[a-z]+\.[a-z]+")
 _FA4_FILES = ("kernel.so", "call.json")
@@ -38,9 +38,13 @@ _UNREADABLE = (tarfile.TarError, lzma.LZMAError, EOFError, ValueError, KeyError,
 Fa4Folders = Mapping[tuple[str, Problem], Path]
 
 
+def _family_key(arch: str, generator: str) -> str:
+    return arch if generator == FIRST_GENERATOR else f"{arch}/{generator}"
+
+
 def write_bundle(
     path: Path,
-    supply: Supply,
+    provider: KernelProvider,
     artifacts: Iterable[Artifact],
     fa4: Fa4Folders | None = None,
     problems: Iterable[Problem] = (),
@@ -53,15 +57,15 @@ def write_bundle(
     members = {f"{file.parent.name}/{file.name}": file for file in files}
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": max((kernel.variant.format_version(kernel.signature) for kernel in kernels), default=1),
         "cpu": platform.machine(),
-        "dsl_version": supply.dsl_version,
+        "dsl_version": provider.dsl_version,
         "families": {
-            arch: {"source_hash": supply.source_hash(arch), "knobs": knobs_of(family)}
-            for arch in sorted({kernel.variant.arch for kernel in kernels})
-            if (family := supply.family(arch))
+            _family_key(arch, generator): {"source_hash": family.source_hash, "knobs": knobs_of(family)}
+            for arch, generator in sorted({(kernel.variant.arch, kernel.variant.generator) for kernel in kernels})
+            if (family := provider.family(arch, generator))
         },
-        "family_name": supply.family_name,
+        "family_name": provider.family_name,
         "problems": [problem.to_json() for problem in problems],
         "kernels": [{"folder": kernel.folder.name, **kernel.to_json()} for kernel in kernels],
         "fa4": [{"folder": at.name, "arch": arch, "problem": problem.to_json()} for (arch, problem), at in fa4.items()],
@@ -115,8 +119,8 @@ def _extract(tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, s
         pass
 
 
-class Bundle:
-    """A `Supply` of the variants in a bundle. It unpacks beside the compiler's cache, never into it."""
+class Bundle(KernelProvider):
+    """Provides the variants in a bundle. It unpacks beside the compiler's cache, never into it."""
 
     compiles = False
     jobs = min(machine.cores(), 4)
@@ -154,45 +158,52 @@ class Bundle:
         self.dsl_version = str(manifest["dsl_version"])
         self.family_name = None if manifest["family_name"] is None else str(manifest["family_name"])
         self.problems = [Problem(**problem) for problem in manifest["problems"]]
-        self._hashes = {arch: str(family["source_hash"]) for arch, family in manifest["families"].items()}
+        self._hashes = {key: str(family["source_hash"]) for key, family in manifest["families"].items()}
         self._knobs = {
-            arch: {name: tuple(values) for name, values in family["knobs"].items()}
-            for arch, family in manifest["families"].items()
+            key: {name: tuple(values) for name, values in family["knobs"].items()}
+            for key, family in manifest["families"].items()
         }
         self._artifacts: dict[tuple[str, Spec], dict[str, Artifact]] = {}
         for entry in manifest["kernels"]:
             artifact = Artifact.from_json(folder(entry, () if entry["error"] else FILES), entry)
             variant = artifact.variant
-            if not all(variant.config[name] in values for name, values in self._knobs[variant.arch].items()):
+            knobs = self._knobs[_family_key(variant.arch, variant.generator)]
+            if not all(variant.config[name] in values for name, values in knobs.items()):
                 raise ValueError("a kernel has a knob value that its generator lacks")
             self._artifacts.setdefault((variant.arch, variant.spec), {})[config_key(variant.config)] = artifact
         self._fa4 = {(peer["arch"], Problem(**peer["problem"])): folder(peer, _FA4_FILES) for peer in manifest["fa4"]}
 
     def resolve_arch(self, arch: str) -> str:
-        if arch == "auto" and not machine.gpu_arch() and len(self._hashes) == 1:
-            arch = next(iter(self._hashes))
+        archs = list(dict.fromkeys(key.partition("/")[0] for key in self._hashes))
+        if arch == "auto" and not machine.gpu_arch() and len(archs) == 1:
+            arch = archs[0]
         arch = machine.resolve_arch(arch)
-        if arch not in self._hashes:
-            raise UsageError(f"{self.path} holds kernels for arch {', '.join(self._hashes)}, not {arch}")
+        if arch not in archs:
+            raise UsageError(f"{self.path} holds kernels for arch {', '.join(archs)}, not {arch}")
         return arch
 
-    def family(self, arch: str) -> Family | None:
-        return family_of(arch) if family_of(arch).source_hash == self._hashes[arch] else None
+    def _variants(self, arch: str, spec: Spec) -> list[Variant]:
+        return [artifact.variant for artifact in self._artifacts.get((arch, spec), {}).values()]
 
-    def source_hash(self, arch: str) -> str:
-        return self._hashes[arch]
+    def generators(self, arch: str, spec: Spec) -> list[str]:
+        return list(dict.fromkeys(variant.generator for variant in self._variants(arch, spec))) or [FIRST_GENERATOR]
 
-    def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
-        """Its centre is the first kernel that was put in, which `tune build` makes the default."""
-        knobs = narrow(self._knobs[arch], narrowing)
-        configs = [artifact.variant.config for artifact in self._artifacts.get((arch, spec), {}).values()]
+    def family(self, arch: str, generator: str = FIRST_GENERATOR) -> Family | None:
+        return current_family(arch, self._hashes.get(_family_key(arch, generator), ""))
+
+    def source_hashes(self, arch: str, generator: str = FIRST_GENERATOR) -> tuple[str, ...]:
+        if (key := _family_key(arch, generator)) not in self._hashes:
+            raise UsageError(f"{self.path} has no {arch} kernel of the generator {generator}")
+        return (self._hashes[key],)
+
+    def space_of(self, arch: str, spec: Spec, generator: str, narrowing: Narrowing) -> Space:
+        """The space's centre is the first kernel that was put in, which `tune build` makes the default."""
+        configs = [variant.config for variant in self._variants(arch, spec) if variant.generator == generator]
+        knobs = narrow(self._knobs[_family_key(arch, generator)], narrowing) if configs else {}
         points = [tuple(c[name] for name in knobs) for c in configs if all(c[name] in knobs[name] for name in knobs)]
         if not points:
             raise UsageError(f"{self.path} has no {arch} kernel {'with those knobs ' * bool(configs)}for {spec}")
         return Space(knobs, points, configs[0])
-
-    def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
-        return self.space(arch, spec, pin(given)).default
 
     def offers(self, variant: Variant) -> bool:
         return config_key(variant.config) in self._artifacts.get((variant.arch, variant.spec), {})
@@ -202,6 +213,3 @@ class Bundle:
 
     def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
         return self._fa4.get((arch, problem))
-
-    def close(self) -> None:
-        """A bundle holds nothing open."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fmhatune.errors import UsageError
-from fmhatune.paths import cache_dir
+from fmhatune.host.paths import cache_dir
 
 _FORMAT = 1
 _HASHES = "hashes.json"

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fmhatune import parsing
+from fmhatune.catalog.space import spell
 from fmhatune.cli import options, output
-from fmhatune.cli.options import Shape, with_shape
-from fmhatune.space import spell
+from fmhatune.cli.problem_flags import Shape, with_shape
+from fmhatune.workload import parsing
 
 if TYPE_CHECKING:
     from fmhatune.search.ablate import Ablation, Entry
@@ -36,17 +36,17 @@ def ablate(
     problem, narrowing = shape.problem(), parsing.narrowing(settings)
 
     from fmhatune.search import ablate as ablating
-    from fmhatune.search.workshop import Workshop
+    from fmhatune.search.context import TuningContext
     from fmhatune.store.results import Store
 
     store = Store(db)
-    with Workshop.open(shape.arch, bundle, timing, family=family) as shop, output.progress() as step:
-        usual_trials, usual_pairs = (16, 6) if shop.gpu else (3, 2)
+    with TuningContext.open(shape.arch, bundle, timing, family=family) as context, output.progress() as step:
+        usual_trials, usual_pairs = (16, 6) if context.gpu else (3, 2)
         budget = (trials or usual_trials, usual_pairs if pairs is None else pairs, seed)
         found = ablating.ablate(
-            shop, store, problem, knob, narrowing, *budget, lambda result, *count: step(output.trial(result), *count)
+            context, store, problem, knob, narrowing, *budget, lambda result, *count: step(output.trial(result), *count)
         )
-        where = output.where(shop.study(problem))
+        where = output.where(context.study(problem))
     if as_json:
         output.emit(found.to_json())
     else:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fmhatune.cli import options, output
-from fmhatune.cli.options import Shape, with_shape
+from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 if TYPE_CHECKING:
     from fmhatune.search.bench import Cell
-    from fmhatune.search.workshop import Workshop
+    from fmhatune.search.context import TuningContext
 
 
 @with_shape
@@ -30,19 +30,19 @@ def bench(
     problems, given = shape.problems(), options.one_variant(settings, config)
 
     from fmhatune.search import bench as benching
-    from fmhatune.search.workshop import Workshop
+    from fmhatune.search.context import TuningContext
 
-    with Workshop.open(shape.arch, bundle, timing, family=family) as shop:
-        if not shop.gpu:
-            raise UsageError(f"timing needs an {shop.arch} GPU, and there is none: see `tune doctor`")
+    with TuningContext.open(shape.arch, bundle, timing, family=family) as context:
+        if not context.gpu:
+            raise UsageError(f"timing needs an {context.arch} GPU, and there is none: see `tune doctor`")
         for problem in problems:
-            shop.gpu.require_room(problem)
-        configs, cells = _choose(shop, problems, given, db), []
+            context.gpu.require_room(problem)
+        configs, cells = _choose(context, problems, given, db), []
         with output.progress() as step:
             for problem, chosen in zip(problems, configs, strict=True):
-                cells.append(benching.bench(shop, problem, chosen))
+                cells.append(benching.bench(context, problem, chosen))
                 step(f"{problem}: {output.speed(cells[-1].result)}", len(cells), len(problems))
-        matrix_tflops = shop.gpu.matrix_tflops(problems[-1], timing)
+        matrix_tflops = context.gpu.matrix_tflops(problems[-1], timing)
     if as_json:
         output.emit(
             output.one_or_all(
@@ -57,19 +57,24 @@ def bench(
             output.against(f"{cell.result.status} on {cell.result.study.problem}: {cell.result.detail}")
 
 
-def _choose(shop: "Workshop", problems: list[Problem], given: dict[str, Any], db: Path) -> list[Config]:
+def _choose(context: "TuningContext", problems: list[Problem], given: dict[str, Any], db: Path) -> list[Config]:
     """A stored config is only a choice here, so one of another shape, card or source will do: it is checked again."""
     from fmhatune.store.choose import nearest_winners
     from fmhatune.store.results import Store
 
-    stored, configs = [] if given else Store(db).bests({"arch": [shop.arch], "family": [shop.supply.family_name]}), []
+    stored, configs = (
+        [] if given else Store(db).bests({"arch": [context.arch], "family": [context.provider.family_name]}),
+        [],
+    )
     for problem in problems:
         usable = (
-            r.config for r in nearest_winners(stored, problem) if shop.supply.offers(shop.variant(problem, r.config))
+            r.config
+            for r in nearest_winners(stored, problem)
+            if context.provider.offers(context.variant(problem, r.config))
         )
         if (config := next(usable, None)) is None and not given:
             output.remark(f"no stored result that can be run for {problem}: timing the default config")
-        configs.append(config or shop.supply.complete(shop.arch, problem.spec, given))
+        configs.append(config or context.provider.complete(context.arch, problem.spec, given))
     return configs
 
 

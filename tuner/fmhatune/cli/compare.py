@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fmhatune import parsing
 from fmhatune.cli import options, output
-from fmhatune.cli.options import Shape, with_shape
+from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.compare.comparison import HEADINGS, Comparison, Report
 from fmhatune.errors import UsageError
-from fmhatune.paths import is_sqlite, replacing, require_writable
+from fmhatune.host.paths import is_sqlite, replacing, require_writable
 from fmhatune.records import TIMINGS
+from fmhatune.workload import parsing
 
 if TYPE_CHECKING:
     from fmhatune.compare.unpaired import Side
@@ -28,11 +28,14 @@ def _is_file(name: str) -> bool:
 def _bundles(shape: Shape, names: list[str], timing: str, knobs: tuple[Any, Any], effect: float) -> list[Comparison]:
     from fmhatune.build.bundle import Bundle
     from fmhatune.compare.paired import compare_bundles
-    from fmhatune.search.workshop import Workshop
+    from fmhatune.search.context import TuningContext
 
     old, new = (Bundle(Path(name)) for name in names)
     problems = shape.problems() if shape.given else [problem for problem in new.problems if problem in old.problems]
-    with Workshop.on(old, shape.arch, timing) as a, Workshop(new, new.resolve_arch(a.arch), a.gpu, timing) as b:
+    with (
+        TuningContext.on(old, shape.arch, timing) as a,
+        TuningContext(new, new.resolve_arch(a.arch), a.gpu, timing) as b,
+    ):
         return compare_bundles(a, b, problems, *knobs, effect)
 
 

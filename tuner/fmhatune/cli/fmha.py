@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fmhatune import parsing
 from fmhatune.cli import options, output
-from fmhatune.cli.options import Shape, with_shape
+from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.records import PeerResult, Result, Study
+from fmhatune.workload import parsing
 
 if TYPE_CHECKING:
     from fmhatune.search.loop import Outcome
@@ -53,16 +53,20 @@ def fmha(
     seconds = None if time is None else parsing.seconds(time)
     patience = parsing.seconds(timeout, "--timeout")
 
-    from fmhatune.search.campaign import Campaign, Means, workshops
+    from fmhatune.search.campaign import Campaign, TuningOptions, tuning_contexts
     from fmhatune.search.loop import Budget
     from fmhatune.store.results import Store
 
     campaign = Campaign(Store(db), problems, Budget(trials, seconds, until_settled), narrowing, pinned, label, seed)
-    means = Means(shape.arch, timing, bundle, family, jobs, patience, devices, ray)
+    tuning = TuningOptions(shape.arch, timing, bundle, family, jobs, patience, devices, ray)
     # Ray reports a lost node on standard output.
-    with redirect_stdout(sys.stderr if as_json else sys.stdout), workshops(means) as shops, output.progress() as step:
+    with (
+        redirect_stdout(sys.stderr if as_json else sys.stdout),
+        tuning_contexts(tuning) as contexts,
+        output.progress() as step,
+    ):
         outcomes = campaign.run(
-            shops,
+            contexts,
             watch=lambda result, *count: step(
                 f"{result.study.problem}: " * (len(problems) > 1) + output.trial(result), *count
             ),

@@ -8,9 +8,9 @@ import typer
 from fmhatune.cli import output
 from fmhatune.cli.options import Json, Set, one_variant
 from fmhatune.errors import UsageError
+from fmhatune.host.paths import replacing
 from fmhatune.inspection import ask, request, views
 from fmhatune.inspection.layouts import Tile
-from fmhatune.paths import replacing
 
 app = typer.Typer(help="Show where the SM100 kernel keeps S, P and O.", no_args_is_help=True)
 

@@ -6,13 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from fmhatune import machine
 from fmhatune.cli import options, output
+from fmhatune.host import machine
 
 
 def doctor(as_json: options.Json = False) -> None:
     """Say what this machine can do, and how to get the rest."""
-    from fmhatune.doctor import examine
+    from fmhatune.host.doctor import examine
 
     abilities, arch = examine(), machine.resolve_arch("auto")
     if as_json:

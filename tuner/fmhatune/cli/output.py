@@ -13,8 +13,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from typer import Exit
 
+from fmhatune.catalog.space import spell
+from fmhatune.operations import flops_of
 from fmhatune.records import PeerResult, Result, Study
-from fmhatune.space import spell
 from fmhatune.workload.mix import Mix, totals
 
 _PIPED_WIDTH = 240
@@ -123,7 +124,7 @@ def trial(result: Result) -> str:
 def confidence(result: Result) -> str:
     """What a final race adds to a speed."""
     assert result.standing
-    final, work = result.standing, result.study.problem.flops / 1e6
+    final, work = result.standing, flops_of(result.study.problem) / 1e6
     parts = [f"95% interval {work / final.high_us:.1f} to {work / final.low_us:.1f}"]
     if final.gain:
         parts.append(f"{final.gain:.3f}x the default ({final.gain_low:.3f} to {final.gain_high:.3f})")

@@ -8,12 +8,13 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from fmhatune import machine, parsing
 from fmhatune.cli import options, output
-from fmhatune.cli.options import Shape, with_shape
+from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
-from fmhatune.paths import require_writable
+from fmhatune.host import machine
+from fmhatune.host.paths import require_writable
 from fmhatune.records import TIMINGS, Result, Status
+from fmhatune.workload import parsing
 
 
 def _filters(arch: str | None, timing: str | None, label: str | None) -> dict[str, list[Any]]:
@@ -87,9 +88,9 @@ def query(
     as_json: options.Json = False,
 ) -> None:
     """List stored results, failures included. Each problem flag that is given is a filter."""
+    from fmhatune.store.flatten import write_csv
     from fmhatune.store.listing import listed
     from fmhatune.store.results import Store
-    from fmhatune.store.table import write_csv
 
     if as_csv and as_json:
         raise UsageError("--csv and --json cannot both be given")
@@ -145,8 +146,8 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a table of the best configs for some problems, or for all that are stored, as JSON."""
-    from fmhatune.build.supply import open_supply
-    from fmhatune.store import export as exporting
+    from fmhatune.build.provider import open_provider
+    from fmhatune.deploy import export as exporting
     from fmhatune.store.results import Store
 
     if out:
@@ -156,8 +157,8 @@ def export(
         output.remark(f"warning: left out {len(every) - len(found)} problem(s) that were tuned with other kernels")
     document, out = exporting.document(Store(db), found), out or exporting.default_path(found, whole=not shape.given)
     if with_kernels:
-        with closing(open_supply(bundle, family=None if bundle else family)) as supply:
-            exporting.add_kernels(document, supply, out)
+        with closing(open_provider(bundle, family=None if bundle else family)) as provider:
+            exporting.add_kernels(document, provider, out)
     if kept := exporting.write(out, document):
         output.remark(f"warning: {kept}")
     estimated = "" if found[0].study.gpu else ": ranked by estimates, not measured"

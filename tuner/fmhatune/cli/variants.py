@@ -4,31 +4,33 @@ import itertools
 import pickle
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Exit, Option
 
-from fmhatune import machine
+from fmhatune.catalog.families import families_of, family_of
+from fmhatune.catalog.space import Narrowing, Point, Space, complete, generators_for, of_each_generator, pin, spell
 from fmhatune.cli import options, output
-from fmhatune.cli.options import Shape, with_shape
+from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
-from fmhatune.families import family_in, family_of
-from fmhatune.paths import require_writable
+from fmhatune.host import machine
+from fmhatune.host.paths import require_writable
 from fmhatune.records import Variant
-from fmhatune.space import Point, Space, complete, pin, spell
-from fmhatune_kernels.family import Config, Family, Value
+from fmhatune_kernels.family import Config, Value
 from fmhatune_kernels.problem import Problem, Spec
 
 if TYPE_CHECKING:
-    from fmhatune.build.supply import Supply
+    from fmhatune.build.provider import KernelProvider
 
 _BUNDLED = 64
 
 
 class _Listing(NamedTuple):
-    """What `tune space` says of one kind of kernel. `points` are the configs to list."""
+    """What `tune space` says of one family for one spec. `points` are the configs to list."""
 
+    meanings: list[str]
     knobs: dict[str, tuple[Value, ...]]
     default: Config | None
     legal: int
@@ -51,55 +53,60 @@ def space(
 ) -> None:
     """List the knobs, the legal configs, and why the others are not. Compiles nothing."""
     problems, arch = shape.problems(), machine.resolve_arch(shape.arch, file)
-    family = family_in(file) if file else family_of(arch)
+    families = families_of(arch, file)
     narrowing, given = options.knob_flags(settings, config)
 
-    def listing(spec: Spec) -> _Listing:
-        found = Space.of(family, spec, narrowing if given is None else pin(complete(family, spec, given)) | narrowing)
+    def listing(spec: Spec, generator: str, narrowing: Narrowing) -> _Listing:
+        family = family_of(arch, generator, file)
+        found = Space.of(family, spec, narrowing)
         if sample is None:
             points = found.points if as_json else []
         else:
             points = list(map(found.point, found.sample(sample, seed)))
-        return _Listing(found.knobs, found.default if found else None, len(found), found.rejected, points)
+        meanings, default = [knob.meaning for knob in family.knobs], found.default if found else None
+        return _Listing(meanings, found.knobs, default, len(found), found.rejected, points)
 
-    # Every kind is worked out first, so that an error comes before any output. They wait on disk, not in memory.
+    def listings(spec: Spec) -> list[_Listing]:
+        pinned = {} if given is None else pin(complete(families, spec, given))
+        return list(of_each_generator(generators_for(families, spec), pinned | narrowing, partial(listing, spec)))
+
+    # Every spec is worked out first, so that an error comes before any output. They wait on disk, not in memory.
     with tempfile.TemporaryFile() as spool:
         offsets = {}
         for spec in dict.fromkeys(problem.spec for problem in problems):
             offsets[spec] = spool.tell()
-            pickle.dump(listing(spec), spool)
+            pickle.dump(listings(spec), spool)
 
-        def listing_of(problem: Problem) -> _Listing:
+        def listings_of(problem: Problem) -> list[_Listing]:
             spool.seek(offsets[problem.spec])
-            found: _Listing = pickle.load(spool)
+            found: list[_Listing] = pickle.load(spool)
             return found
 
         if as_json:
-            output.emit_each((_space_json(problem, family, listing_of(problem)) for problem in problems), len(problems))
+            output.emit_each((_space_json(problem, arch, listings_of(problem)) for problem in problems), len(problems))
         else:
             for problem in problems:
-                _show_space(problem, family, listing_of(problem))
+                for found in listings_of(problem):
+                    _show_space(problem, arch, found)
 
 
-def _space_json(problem: Problem, family: Family, found: _Listing) -> dict[str, Any]:
-    return {
-        "problem": problem.to_json(),
-        "arch": family.arch,
-        "knobs": found.knobs,
-        "default": found.default,
-        "legal": found.legal,
-        "rejected": found.rejected,
-        "configs": found.configs(),
-    }
+def _space_json(problem: Problem, arch: str, listings: list[_Listing]) -> dict[str, Any]:
+    """The first family's space. Those of the families that compete with it are its `rivals`."""
+    first, *rivals = (
+        {"knobs": each.knobs, "default": each.default, "legal": each.legal, "rejected": each.rejected}
+        | {"configs": each.configs()}
+        for each in listings
+    )
+    return {"problem": problem.to_json(), "arch": arch, **first, **({"rivals": rivals} if rivals else {})}
 
 
-def _show_space(problem: Problem, family: Family, found: _Listing) -> None:
-    output.say(f"{problem} on {family.arch}")
+def _show_space(problem: Problem, arch: str, found: _Listing) -> None:
+    output.say(f"{problem} on {arch}")
     output.table(
         ["knob", "default", "values", "meaning"],
         [
-            (name, spell(found.default[name]) if found.default else None, " ".join(map(spell, values)), knob.meaning)
-            for knob, (name, values) in zip(family.knobs, found.knobs.items(), strict=True)
+            (name, spell(found.default[name]) if found.default else None, " ".join(map(spell, values)), meaning)
+            for meaning, (name, values) in zip(found.meanings, found.knobs.items(), strict=True)
         ],
     )
     output.say()
@@ -133,34 +140,33 @@ def build(
     from contextlib import closing
 
     from fmhatune.build.bundle import write_bundle
-    from fmhatune.build.supply import fetch_all, open_supply, space_for
-    from fmhatune.estimate import prior_for
+    from fmhatune.build.provider import fetch_all, open_provider
+    from fmhatune.estimate.analytic import prior_for
     from fmhatune.store.choose import nearest_winners
     from fmhatune.store.results import Store
 
     store, artifacts = Store(db), []
-    with closing(open_supply(jobs=jobs, family=family)) as supply:
-        arch, variants = supply.resolve_arch(shape.arch), []
+    with closing(open_provider(jobs=jobs, family=family)) as provider:
+        arch, variants = provider.resolve_arch(shape.arch), []
         for spec in dict.fromkeys(problem.spec for problem in problems):
-            found = space_for(supply, arch, spec, narrowing, given)
             alike = [problem for problem in problems if problem.spec == spec]
-            bests = store.bests({"arch": [arch], "hd": [spec.hd], "family": [supply.family_name]})
+            bests = store.bests({"arch": [arch], "hd": [spec.hd], "family": [provider.family_name]})
             known = [winner.config for problem in alike for winner in nearest_winners(bests, problem)[:1]]
-            order = found.spread(seed, known, prior_for(supply.family(arch), alike[len(alike) // 2]))
-            variants += [
-                Variant(arch, spec, c) for c in itertools.islice(order, None if everything else trials or _BUNDLED)
-            ]
+            for found in provider.spaces(arch, spec, narrowing, given):
+                prior = prior_for(provider.family(arch, found.generator), alike[len(alike) // 2])
+                chosen = itertools.islice(found.spread(seed, known, prior), None if everything else trials or _BUNDLED)
+                variants += [Variant(arch, spec, each) for each in chosen]
         for problem in problems:
             output.remark(f"{problem} for {arch}")
         if shape.arch == "auto" and not family and not machine.gpu_arch():
             output.remark(f"there is no GPU here, so the bundle is for {arch}: for an H100 or H200, pass --arch sm90")
         with output.progress() as step:
-            for artifact in fetch_all(supply, variants):
+            for artifact in fetch_all(provider, variants):
                 artifacts.append(artifact)
                 step(f"{output.knobs(artifact.variant.config)} {artifact.error or ''}", len(artifacts), len(variants))
         if not (built := sum(not artifact.error for artifact in artifacts)):
             output.against(f"no variant compiled: {artifacts[0].error}")
-        write_bundle(out, supply, artifacts, fa4 := _fa4(supply, arch, problems), problems)
+        write_bundle(out, provider, artifacts, fa4 := _fa4(provider, arch, problems), problems)
     summary = {"bundle": str(out), "arch": arch, "built": built, "failed": len(artifacts) - built, "fa4": len(fa4)}
     if as_json:
         output.emit({**summary, "bytes": out.stat().st_size, "variants": [each.to_json() for each in artifacts]})
@@ -170,11 +176,11 @@ def build(
         )
 
 
-def _fa4(supply: "Supply", arch: str, problems: list[Problem]) -> dict[tuple[str, Problem], Path]:
+def _fa4(provider: "KernelProvider", arch: str, problems: list[Problem]) -> dict[tuple[str, Problem], Path]:
     folders = {}
     for problem in problems:
         try:
-            if folder := supply.fetch_fa4(arch, problem):
+            if folder := provider.fetch_fa4(arch, problem):
                 folders[arch, problem] = folder
         except UsageError as error:
             output.remark(f"the bundle goes without FlashAttention-4 for {problem}: {error}")
@@ -196,13 +202,13 @@ def check(
     """Put one variant through the gate, on the GPU or in the emulator. Stores nothing."""
     problem, given = shape.problem(), options.one_variant(settings, config)
 
-    from fmhatune.search.workshop import Workshop
+    from fmhatune.search.context import TuningContext
 
-    with Workshop.open(shape.arch, bundle, emulate=emulate, family=family) as shop:
-        prepared = shop.prepare(problem, shop.supply.complete(shop.arch, problem.spec, given)).result()
+    with TuningContext.open(shape.arch, bundle, emulate=emulate, family=family) as context:
+        prepared = context.prepare(problem, context.provider.complete(context.arch, problem.spec, given)).result()
         if dump:
-            shop.dump(problem, prepared, dump)
-        result = shop.check(shop.study(problem), prepared)
+            context.dump(problem, prepared, dump)
+        result = context.check(context.study(problem, None, prepared.artifact.variant.generator), prepared)
     if as_json:
         output.emit(result.to_json())
     else:

@@ -10,7 +10,7 @@ from typer import Option
 
 from fmhatune.cli import options, output
 from fmhatune.errors import UsageError, require_extra
-from fmhatune.paths import replacing, require_writable, shipped
+from fmhatune.host.paths import replacing, require_writable, shipped
 
 
 def report(

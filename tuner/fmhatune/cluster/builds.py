@@ -8,7 +8,7 @@ from fmhatune.cluster import node
 from fmhatune.cluster.session import Session
 from fmhatune.devices.emulator import Emulator
 from fmhatune.records import Variant, Verdict
-from fmhatune_kernels.anatomy import Anatomy
+from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.problem import Problem
 
 _LEAST_JOBS = 8  # More than there are CPUs only queue in Ray, and are there for nodes that join.
@@ -25,7 +25,7 @@ class RayCompiler(Compiler):
         return str(self._session.run(node.dsl_version))
 
     def _compile(self, variant: Variant, into: Path) -> None:
-        versions = self.source_hash(variant.arch), self.dsl_version
+        versions = self.family(variant.arch, variant.generator).build_hash, self.dsl_version
         node.unpack(self._session.run(node.build, variant, *versions, self.entry_point), into)
 
     def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
@@ -40,7 +40,7 @@ class RayEmulator(Emulator):
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def check(self, artifact: Artifact, kernel: Anatomy | None, strict: bool) -> Verdict:
+    def check(self, artifact: Artifact, kernel: KernelCost | None, strict: bool) -> Verdict:
         verdict: Verdict = self._session.run(node.emulate, artifact, node.pack(artifact.folder), kernel, strict)
         return verdict
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 
+from fmhatune.catalog.families import ARCHS
 from fmhatune.cluster import node
 from fmhatune.cluster.session import Session
 from fmhatune.devices.device import Device, DeviceLost
 from fmhatune.devices.pool import Pool, by_model
 from fmhatune.errors import UsageError
-from fmhatune.families import ARCHS
-from fmhatune.machine import Card
+from fmhatune.host.machine import Card
 from fmhatune.measure.contender import Contender
 from fmhatune_kernels.problem import Problem
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import ray
 
-from fmhatune import machine
 from fmhatune.build import cache as build_cache
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.compiler import Compiler
 from fmhatune.devices.emulator import Emulator
 from fmhatune.devices.gpu import Gpu
 from fmhatune.errors import UsageError
+from fmhatune.host import machine
 from fmhatune.measure.contender import Contender
 from fmhatune.records import Variant, Verdict
-from fmhatune.workers.nursery import WorkerLost
+from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.problem import Problem
 
 Files = dict[str, bytes]
@@ -73,9 +73,9 @@ def dsl_version() -> str:
     return _compiler().dsl_version
 
 
-def build(variant: Variant, source_hash: str, dsl: str, entry_point: str) -> Files:
+def build(variant: Variant, build_hash: str, dsl: str, entry_point: str) -> Files:
     compiler = _compiler()
-    if (compiler.source_hash(variant.arch), compiler.dsl_version) != (source_hash, dsl):
+    if (compiler.family(variant.arch, variant.generator).build_hash, compiler.dsl_version) != (build_hash, dsl):
         raise Unable("its kernels or its DSL are another version than the coordinator's")
     compiler.entry_point = entry_point
     if (artifact := compiler.fetch(variant)).error:

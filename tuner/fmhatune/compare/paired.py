@@ -3,35 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fmhatune.build.supply import space_for
+from fmhatune.catalog.space import Narrowing
 from fmhatune.compare.comparison import Comparison, drifts
 from fmhatune.errors import UsageError
 from fmhatune.measure.contender import DUEL, TRIAL, Contender
 from fmhatune.measure.ratio import RISK, change, time_ratio
 from fmhatune.records import Resources, Result, config_key
-from fmhatune.search.workshop import Workshop
-from fmhatune.space import Narrowing, Space
-from fmhatune.workers.nursery import WorkerLost
+from fmhatune.search.context import TuningContext
+from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
 Tried = tuple[Result, Contender]
 
 
-def _resources(shop: Workshop, problem: Problem, space: Space) -> dict[str, tuple[Config, Resources]]:
-    configs = map(space.config, space.points)
-    return {config_key(c): (c, shop.supply.fetch(shop.variant(problem, c)).resources) for c in configs}
+def _resources(context: TuningContext, problem: Problem, configs: list[Config]) -> dict[str, tuple[Config, Resources]]:
+    return {config_key(c): (c, context.provider.fetch(context.variant(problem, c)).resources) for c in configs}
 
 
-def _screen(shop: Workshop, problem: Problem, space: Space) -> tuple[Tried | None, list[Result]]:
+def _screen(context: TuningContext, problem: Problem, configs: list[Config]) -> tuple[Tried | None, list[Result]]:
     """Checks every variant. Returns the best, or with no GPU the first that passed, and those that failed."""
-    builds = [shop.prepare(problem, space.config(point)) for point in space.points]
+    builds = [context.prepare(problem, config) for config in configs]
     leader, failed = None, []
     for prepared in (build.result() for build in builds):
-        result = shop.check(shop.study(problem), prepared)
-        if result.status == "ok" and leader and shop.gpu:
+        result = context.check(context.study(problem, None, prepared.artifact.variant.generator), prepared)
+        if result.status == "ok" and leader and context.gpu:
             try:
-                timings = shop.gpu.race(problem, [prepared.contender, leader[1]], TRIAL[shop.timing])
+                timings = context.gpu.race(problem, [prepared.contender, leader[1]], TRIAL[context.timing])
                 leader = leader if time_ratio(timings[0], timings[1]).median >= 1 else None
             except WorkerLost as lost:
                 result = replace(result, status=lost.status, detail=str(lost))
@@ -42,9 +40,11 @@ def _screen(shop: Workshop, problem: Problem, space: Space) -> tuple[Tried | Non
     return leader, failed
 
 
-def _compare(a: Workshop, b: Workshop, problem: Problem, spaces: list[Space], risk: float, effect: float) -> Comparison:
-    (old, failed_before), (new, failed) = _screen(a, problem, spaces[0]), _screen(b, problem, spaces[1])
-    changed = drifts(_resources(a, problem, spaces[0]), _resources(b, problem, spaces[1]))
+def _compare(
+    a: TuningContext, b: TuningContext, problem: Problem, configs: list[list[Config]], risk: float, effect: float
+) -> Comparison:
+    (old, failed_before), (new, failed) = _screen(a, problem, configs[0]), _screen(b, problem, configs[1])
+    changed = drifts(_resources(a, problem, configs[0]), _resources(b, problem, configs[1]))
     so_far = Comparison(problem, "undecided", old and old[0], new and new[0], drifts=changed)
     never_built = [result.config for result in failed_before if result.status == "build_failed"]
     for result in failed:
@@ -64,8 +64,8 @@ def _compare(a: Workshop, b: Workshop, problem: Problem, spaces: list[Space], ri
 
 
 def compare_bundles(
-    a: Workshop,
-    b: Workshop,
+    a: TuningContext,
+    b: TuningContext,
     problems: Sequence[Problem],
     narrowing: Narrowing,
     config: Mapping[str, object] | None,
@@ -74,8 +74,13 @@ def compare_bundles(
     """Each bundle's best for a shape meets the other's, on samples that had no part in choosing them."""
     if not problems:
         raise UsageError("the two bundles were built for no problem in common: name one, as in --hd 64 --seq 4096")
-    spaces = {p: [space_for(shop.supply, shop.arch, p.spec, narrowing, config) for shop in (a, b)] for p in problems}
+
+    def configs_of(context: TuningContext, problem: Problem) -> list[Config]:
+        spaces = context.provider.spaces(context.arch, problem.spec, narrowing, config)
+        return [space.config(point) for space in spaces for point in space.points]
+
+    configs = {problem: [configs_of(a, problem), configs_of(b, problem)] for problem in problems}
     for problem in problems:
         if a.gpu:
             a.gpu.require_room(problem)
-    return [_compare(a, b, problem, spaces[problem], RISK / len(problems), effect) for problem in problems]
+    return [_compare(a, b, problem, configs[problem], RISK / len(problems), effect) for problem in problems]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fmhatune.errors import UsageError
-from fmhatune.machine import Card
+from fmhatune.host.machine import Card
 from fmhatune.measure.contender import Contender, Pace
+from fmhatune.operations import bytes_of
 from fmhatune.records import Timing, Verdict
 from fmhatune_kernels.problem import Problem
 
@@ -35,7 +36,7 @@ class Device:
         raise NotImplementedError(request)
 
     def require_room(self, problem: Problem) -> None:
-        if (needed := _COPIES * problem.tensor_bytes + _SCRATCH_BYTES) > self.card.memory_bytes:
+        if (needed := _COPIES * bytes_of(problem) + _SCRATCH_BYTES) > self.card.memory_bytes:
             room = f"checking it takes {needed / 2**30:.0f} GiB of {self.card.memory_bytes / 2**30:.0f}"
             raise UsageError(f"the shape is too large for the {self.card.name}: {room}")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from fmhatune.build.artifact import Artifact
 from fmhatune.errors import UsageError
 from fmhatune.records import Verdict
-from fmhatune.workers.nursery import Nursery, WorkerLost
-from fmhatune_kernels.anatomy import Anatomy
+from fmhatune.workers.fork_server import ForkServer, WorkerLost
+from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.problem import Problem
 
 _WORKER = "fmhatune.devices.emulator_worker"
@@ -17,21 +17,21 @@ class Emulator:
     """Safe to share between threads."""
 
     def __init__(self) -> None:
-        self._nursery = Nursery([_WORKER], {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
+        self._fork_server = ForkServer([_WORKER], {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
 
-    def check(self, artifact: Artifact, kernel: Anatomy | None, strict: bool) -> Verdict:
+    def check(self, artifact: Artifact, kernel: KernelCost | None, strict: bool) -> Verdict:
         arguments = (artifact.folder, artifact.variant.spec, kernel, strict)
         try:
-            verdict: Verdict = self._nursery.run(f"{_WORKER}:check", *arguments, timeout=_SECONDS)
+            verdict: Verdict = self._fork_server.run(f"{_WORKER}:check", *arguments, timeout=_SECONDS)
         except WorkerLost as lost:
             return Verdict(lost.status, None, str(lost))
         return verdict
 
     def dump(self, artifact: Artifact, problem: Problem, into: Path) -> None:
         try:
-            self._nursery.run(f"{_WORKER}:dump", artifact.folder, problem, into.absolute(), timeout=_SECONDS)
+            self._fork_server.run(f"{_WORKER}:dump", artifact.folder, problem, into.absolute(), timeout=_SECONDS)
         except WorkerLost as lost:
             raise UsageError(f"cannot write a launch folder to {into}: {lost}") from None
 
     def close(self) -> None:
-        self._nursery.close()
+        self._fork_server.close()

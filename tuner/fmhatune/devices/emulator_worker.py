@@ -13,7 +13,7 @@ from fmhatune.operations import operation_of
 from fmhatune.operations.forward.cases import problem_for
 from fmhatune.operations.operation import Case
 from fmhatune.records import Verdict
-from fmhatune_kernels.anatomy import Anatomy, Work
+from fmhatune_kernels.cost import KernelCost, Work
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import with_role
 
@@ -32,7 +32,7 @@ def launches_of(folder: Path, problem: Problem) -> list[emulator.Launch]:
     return kernel.launches(call)
 
 
-def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
+def count_work(folder: Path, spec: Spec, kernel: KernelCost) -> Work:
     """One step's: the counts for one tile over many keys, less those over fewer."""
     span, totals = kernel.rows * kernel.ctas, []
     for steps in (_FEW_STEPS, _FEW_STEPS + _MORE_STEPS):
@@ -45,8 +45,8 @@ def count_work(folder: Path, spec: Spec, kernel: Anatomy) -> Work:
     return Work(*(step[unit] for unit in Work._fields))
 
 
-def check(folder: Path, spec: Spec, kernel: Anatomy | None = None, strict: bool = True) -> Verdict:
-    """A real shape is too large, so the hard cases stand for it. Given the kernel's anatomy, it counts its work too."""
+def check(folder: Path, spec: Spec, kernel: KernelCost | None = None, strict: bool = True) -> Verdict:
+    """A real shape is too large, so the hard cases stand for it. Given the kernel's cost, it counts its work too."""
     verdict = Gate(operation_of(spec).checks().hard_cases(spec), _CPU).judge(EmulatedKernel(folder, strict=strict))
     return replace(verdict, work=count_work(folder, spec, kernel)) if kernel and verdict.status == "ok" else verdict
 

@@ -6,10 +6,11 @@ from typing import Any
 from fmhatune.devices.device import Device
 from fmhatune.devices.lock import exclusive
 from fmhatune.errors import UsageError
-from fmhatune.machine import Card
+from fmhatune.host.machine import Card
 from fmhatune.measure.contender import FINAL, Contender, Pace
+from fmhatune.operations import flops_of
 from fmhatune.records import Timing, Verdict
-from fmhatune.workers.nursery import Nursery, Worker, WorkerLost
+from fmhatune.workers.fork_server import ForkServer, Worker, WorkerLost
 from fmhatune_kernels.problem import Problem
 
 _START_SECONDS, _RACE_SECONDS = 180, 10
@@ -18,24 +19,24 @@ _START_SECONDS, _RACE_SECONDS = 180, 10
 class Gpu(Device):
     """Holds one problem at a time. A call that loses its worker raises `WorkerLost`; the next one gets another."""
 
-    station = "fmhatune.devices.gpu_worker:Station"
+    worker_class = "fmhatune.devices.gpu_worker:GpuWorker"
     patience_seconds = 60.0
 
     def __init__(self, card: Card, patience_seconds: float | None = None) -> None:
         self.card, self.patience_seconds = card, patience_seconds or self.patience_seconds
         env = {"CUDA_VISIBLE_DEVICES": card.uuid, "NVIDIA_TF32_OVERRIDE": "0"}
-        self._nursery = Nursery([self.station.partition(":")[0]], env)
+        self._fork_server = ForkServer([self.worker_class.partition(":")[0]], env)
         self._worker: Worker | None = None
         self._problem: Problem | None = None
 
     def _ready(self, problem: Problem) -> Worker:
         if self._worker is None or not self._worker.alive:
-            self._worker, self._problem = Worker(self._nursery), None
+            self._worker, self._problem = Worker(self._fork_server), None
         if problem != self._problem:
             self.require_room(problem)
-            timeout = _START_SECONDS + problem.flops / 1e12
+            timeout = _START_SECONDS + flops_of(problem) / 1e12
             try:
-                self._worker.call(self.station, problem, self.card.uuid, timeout=timeout, keep=True)
+                self._worker.call(self.worker_class, problem, self.card.uuid, timeout=timeout, keep=True)
             except WorkerLost as lost:
                 raise UsageError(f"the {self.card.name} could not be made ready: {lost}") from None
             self._problem = problem
@@ -43,7 +44,7 @@ class Gpu(Device):
 
     def _call(self, problem: Problem, method: str, *arguments: Any, launches: int = 4, seconds: float = 0) -> Any:
         """The time limit grows with the work, at a rate that the slowest honest kernel beats many times over."""
-        timeout = self.patience_seconds + seconds + launches * problem.flops / 10e12
+        timeout = self.patience_seconds + seconds + launches * flops_of(problem) / 10e12
         with exclusive(self.card.uuid):
             return self._ready(problem).call(method, *arguments, timeout=timeout)
 
@@ -83,4 +84,4 @@ class Gpu(Device):
 
     def close(self) -> None:
         self._dismiss()
-        self._nursery.close()
+        self._fork_server.close()

@@ -27,7 +27,7 @@ _KEPT_GRAPHS = 32
 _MATRIX, _PRODUCTS = 8192, 3
 
 
-class Station:
+class GpuWorker:
     """One problem's inputs and right answers on the card."""
 
     def __init__(self, problem: Problem, uuid: str) -> None:

@@ -3,20 +3,21 @@
 import json
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fmhatune.build.artifact import Artifact
+from fmhatune.build.provider import KernelProvider
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.space import Narrowing, Point, Space, narrow
 from fmhatune.devices.device import Device
-from fmhatune.families import family_of
-from fmhatune.machine import Card
+from fmhatune.host.machine import Card
 from fmhatune.measure.contender import OURS, Contender, Pace
 from fmhatune.records import Resources, Timing, Variant, Verdict
-from fmhatune.space import Narrowing, Point, Space, narrow, pin
-from fmhatune_kernels.family import Config, Family
+from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 
@@ -60,8 +61,8 @@ class Landscape:
         return tuple(config.get(name, "") for name in self.knobs)
 
 
-class ReplaySupply:
-    """A `Supply` of a landscape's variants. A variant's folder is its place in the landscape."""
+class ReplayProvider(KernelProvider):
+    """Provides a landscape's variants. A variant's folder is its place in the landscape."""
 
     compiles, jobs, family_name, dsl_version = False, 1, None, "replay"
 
@@ -72,20 +73,20 @@ class ReplaySupply:
     def resolve_arch(self, arch: str) -> str:
         return self._landscape.arch
 
-    def family(self, arch: str) -> Family | None:
-        family = family_of(arch)
+    def generators(self, arch: str, spec: Spec) -> list[str]:
+        return [generator_of({name: values[0] for name, values in self._landscape.knobs.items()})]
+
+    def family(self, arch: str, generator: str = FIRST_GENERATOR) -> Family | None:
+        family = family_of(arch, generator)
         return family if [knob.name for knob in family.knobs] == list(self._landscape.knobs) else None
 
-    def source_hash(self, arch: str) -> str:
-        return self._landscape.source_hash
+    def source_hashes(self, arch: str, generator: str = FIRST_GENERATOR) -> tuple[str, ...]:
+        return (self._landscape.source_hash,)
 
-    def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
+    def space_of(self, arch: str, spec: Spec, generator: str, narrowing: Narrowing) -> Space:
         knobs = narrow(self._landscape.knobs, narrowing)
         points = [point for point in self._places if all(map(tuple.__contains__, knobs.values(), point))]
-        return Space(knobs, points, family_of(arch).default(spec))
-
-    def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
-        return self.space(arch, spec, pin(given)).default
+        return Space(knobs, points, family_of(arch, generator).default(spec))
 
     def offers(self, variant: Variant) -> bool:
         return self._landscape.point(variant.config) in self._places
@@ -95,12 +96,6 @@ class ReplaySupply:
         return Artifact(
             Path(str(self._places[point])), variant, Resources(0, 0, None, self._landscape.spill_bytes[point])
         )
-
-    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
-        return None
-
-    def close(self) -> None:
-        """It holds nothing open."""
 
 
 class ReplayGpu(Device):

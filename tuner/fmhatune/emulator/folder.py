@@ -13,7 +13,7 @@ import torch
 from fmhatune.emulator.core import MOST_AXES, validate
 from fmhatune.emulator.launch import Buffer, Dim3, Launch, span
 from fmhatune.errors import UsageError
-from fmhatune.paths import replacing
+from fmhatune.host.paths import replacing
 
 _VERSION = 1
 _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)

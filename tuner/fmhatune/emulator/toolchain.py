@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fmhatune.errors import UsageError
-from fmhatune.paths import cache_dir, replacing
+from fmhatune.host.paths import cache_dir, replacing
 
 
 def cxx_compiler() -> list[str]:

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fmhatune import machine
 from fmhatune.build import link
 from fmhatune.errors import UsageError
+from fmhatune.host import machine
 from fmhatune.inspection.layouts import Layouts, Tile
-from fmhatune.workers.nursery import Nursery, WorkerLost
+from fmhatune.workers.fork_server import ForkServer, WorkerLost
 
 _SECONDS = 300
 _DSL = {"CUTE_DSL_ARCH": "sm_100a", "CUTE_DSL_KEEP": "ptx", "CUDA_VISIBLE_DEVICES": ""}
@@ -30,22 +30,22 @@ class Verification:
         return f"Verified {where}: every value is where the table says, and a GEMM with the identity returns it."
 
 
-def _in_worker(nursery: Nursery, target: str, *arguments: Any) -> Any:
+def _in_worker(fork_server: ForkServer, target: str, *arguments: Any) -> Any:
     try:
-        return nursery.run(f"fmhatune.inspection.{target}", *arguments, timeout=_SECONDS)
+        return fork_server.run(f"fmhatune.inspection.{target}", *arguments, timeout=_SECONDS)
     except WorkerLost as lost:
         raise UsageError(f"the DSL cannot build this layout: {lost}") from None
 
 
-def _dsl(module: str) -> Nursery:
+def _dsl(module: str) -> ForkServer:
     if find_spec("cutlass") is None:
         raise UsageError("inspect reads the layouts from the CuTe DSL: install 'nvidia-cutlass-dsl[cu13]'")
-    return Nursery([f"fmhatune.inspection.{module}"], _DSL)
+    return ForkServer([f"fmhatune.inspection.{module}"], _DSL)
 
 
 def layouts_of(tiles: Sequence[Tile]) -> list[Layouts]:
-    with closing(_dsl("trace")) as nursery:
-        return list(_in_worker(nursery, "trace:describe", list(tiles)))
+    with closing(_dsl("trace")) as fork_server:
+        return list(_in_worker(fork_server, "trace:describe", list(tiles)))
 
 
 def verify(probes: Sequence[tuple[Layouts, str]]) -> Verification:
@@ -53,7 +53,7 @@ def verify(probes: Sequence[tuple[Layouts, str]]) -> Verification:
     link.c_compiler()
     card = machine.card_for("sm100")
     evidence = "measured" if card else "emulated"
-    runner = Nursery(["fmhatune.inspection.verify"], {"CUDA_VISIBLE_DEVICES": card.uuid if card else ""})
+    runner = ForkServer(["fmhatune.inspection.verify"], {"CUDA_VISIBLE_DEVICES": card.uuid if card else ""})
     with closing(runner), closing(_dsl("probe")) as compiler:
         for layouts, route in probes:
             with tempfile.TemporaryDirectory() as name:

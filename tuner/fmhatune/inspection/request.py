@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fmhatune.catalog.space import complete, knobs_of, narrow
 from fmhatune.errors import UsageError
 from fmhatune.inspection.layouts import ROWS, Tile
-from fmhatune.space import complete, knobs_of, narrow
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.sm100 import FAMILY
 from fmhatune_kernels.sm100.plan import Plan, make_plan
@@ -23,7 +23,7 @@ def spec_of(hd: int, dtype: str) -> Spec:
 
 def plan_of(hd: int, dtype: str, given: Mapping[str, object]) -> Plan:
     spec = replace(spec_of(hd, dtype), causal=given.get("schedule") == "longest_first")
-    return make_plan(spec, complete(FAMILY, spec, given))
+    return make_plan(spec, complete([FAMILY], spec, given))
 
 
 def tile_of(width: int, dtype: str, given: Mapping[str, object], p_path: str) -> Tile:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from fmhatune.launch.call import Call, Kernel, completed
-from fmhatune.operations import operation_of
+from fmhatune.operations import bytes_of, flops_of
 from fmhatune_kernels.problem import Problem
 from fmhatune_kernels.signature import signature_of, with_role
 
@@ -17,9 +17,8 @@ _L2_MULTIPLE = 3
 
 def rotation(problem: Problem, l2_bytes: int) -> tuple[int, int]:
     """The sets of tensors that a sample goes through, so that each has left the L2 by its next use, and its calls."""
-    operation = operation_of(problem.spec)
-    sets = min(math.ceil(_L2_MULTIPLE * l2_bytes / operation.bytes(problem)), _MAX_SETS)
-    rough_seconds = max(operation.flops(problem) / 600e12, operation.bytes(problem) / 3e12) + 4e-6
+    sets = min(math.ceil(_L2_MULTIPLE * l2_bytes / bytes_of(problem)), _MAX_SETS)
+    rough_seconds = max(flops_of(problem) / 600e12, bytes_of(problem) / 3e12) + 4e-6
     return sets, sets * max(round(_SAMPLE_SECONDS / rough_seconds / sets), 1)
 
 

@@ -2,10 +2,18 @@
 
 from fmhatune.operations.forward import FORWARD
 from fmhatune.operations.operation import Operation
-from fmhatune_kernels.problem import Spec
+from fmhatune_kernels.problem import Problem, Spec
 
 _OPERATIONS = {operation.name: operation for operation in (FORWARD,)}
 
 
 def operation_of(spec: Spec) -> Operation:
     return _OPERATIONS[spec.operation]
+
+
+def flops_of(problem: Problem) -> int:
+    return operation_of(problem.spec).flops(problem)
+
+
+def bytes_of(problem: Problem) -> int:
+    return operation_of(problem.spec).bytes(problem)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import pandas
 
-from fmhatune.families import ARCHS, family_of
+from fmhatune.catalog.families import ARCHS, family_of
+from fmhatune.catalog.space import spell
 from fmhatune.measure.ratio import median_interval
+from fmhatune.operations import flops_of
 from fmhatune.records import Result, Study, Timing, config_key
 from fmhatune.report.overview import speed
 from fmhatune.report.parts import COLOURS, SPEED, Figure, Kind, Section, axis, bars, figure, inert, marker
 from fmhatune.search.importance import importances
-from fmhatune.space import spell
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Spec
 
@@ -38,7 +39,7 @@ def entries(passed: Sequence[Result], timings: Mapping[str, Timing]) -> list[Ent
     """`passed` has the best first. A trial is placed by its ratio to the best, so that the card's drift is left out."""
 
     def entry(result: Result) -> Entry:
-        best, work, rate = passed[0], result.study.problem.flops / 1e6, speed(result) or 0.0
+        best, work, rate = passed[0], flops_of(result.study.problem) / 1e6, speed(result) or 0.0
         if result.standing:
             return Entry(result, rate, work / result.standing.high_us, work / result.standing.low_us)
         if best.tflops and best.score_us and result.score_us:

@@ -10,38 +10,38 @@ from urllib.parse import urlsplit
 from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field, create_model
 
 import fmhatune
-from fmhatune.cli.options import Shape
+from fmhatune.cli.problem_flags import Shape, typed_as
+from fmhatune.deploy import export
 from fmhatune.errors import UsageError
 from fmhatune.records import Result
 from fmhatune.report import page
 from fmhatune.report.views import Views
-from fmhatune.store import browse, export
+from fmhatune.store import browse
 from fmhatune.store.choose import best_for
 from fmhatune.store.results import Filters, Store
+from fmhatune_kernels.declaration import Declaration
+from fmhatune_kernels.problem import FIELDS
 
 _NOTE = "Fmhatune-Note"
 
 
-class Selection(BaseModel):
+def _parameter(declared: Declaration) -> tuple[Any, Any]:
+    kind: Any = Literal[declared.choices] if declared.choices else typed_as(declared)
+    return kind | None, Field(None, description=declared.help)
+
+
+_PARAMETERS: dict[str, Any] = {name: _parameter(declared) for name, declared in FIELDS.items()}
+_ProblemFlags: Any = create_model("ProblemFlags", **_PARAMETERS)
+
+
+class Selection(_ProblemFlags):  # type: ignore[misc]
     """The problem flags, as on the command line, and the other parts of a study."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_max_length=1000)
 
-    hd: str | None = None
-    seq: str | None = Field(None, examples=["4096", "4k"])
-    seq_k: str | None = None
-    batch: str | None = None
-    heads: str | None = None
-    kv_heads: str | None = None
-    dtype: Literal["bf16", "fp16"] | None = None
-    causal: bool | None = None
-    lse: bool | None = None
-    window: str | None = Field(None, examples=["4095,0"])
-    softcap: float | None = None
-    varlen: bool | None = None
     arch: Literal["sm90", "sm100"] | None = None
     timing: Literal["sustained", "rested"] | None = None
     label: str | None = None
@@ -49,7 +49,7 @@ class Selection(BaseModel):
     gpu: str | None = Field(None, description="A part of the card's name.")
 
     def shape(self) -> Shape:
-        return Shape(**{name: value for name, value in self if name in Shape.__annotations__ and name != "arch"})
+        return Shape({name: getattr(self, name) for name in FIELDS})
 
     def filters(self) -> Filters:
         return {name: [value] for name, value in self if name in ("arch", "timing", "label", "family") and value}

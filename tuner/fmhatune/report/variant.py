@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas
 
-from fmhatune.families import ARCHS, family_of
+from fmhatune.catalog.families import current_family
+from fmhatune.catalog.space import spell
 from fmhatune.records import Result, Timing
 from fmhatune.report.overview import speed
 from fmhatune.report.parts import SPEED, Figure, Kind, Section, axis, figure, marker
-from fmhatune.space import spell
 from fmhatune_kernels.family import Illegal
 
 
@@ -44,10 +44,10 @@ def _samples(kind: Kind, timing: Timing) -> list[Figure]:
 def _memory_maps(result: Result) -> list[Figure]:
     """Of a plan that names its regions, as the Blackwell one does."""
     study = result.study
-    if study.family or study.arch not in ARCHS or study.source_hash != family_of(study.arch).source_hash:
+    if study.family or (family := current_family(study.arch, study.source_hash)) is None:
         return []
     try:
-        plan = family_of(study.arch).plan(study.problem.spec, result.config)
+        plan = family.plan(study.problem.spec, result.config)
     except (Illegal, TypeError):
         return []
     maps = []

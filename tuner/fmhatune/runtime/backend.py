@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fmhatune import machine
+from fmhatune.catalog.families import ARCHS
 from fmhatune.errors import UsageError
-from fmhatune.families import ARCHS
+from fmhatune.host import machine
 from fmhatune.launch.call import Fault
 from fmhatune.launch.on_gpu import load_function
 from fmhatune.runtime.sources import Exported, Source

@@ -42,9 +42,10 @@ def emulate(
     with emulating(arch, seed):
         if cu_seqlens_q is None and cu_seqlens_k is None:
             return attend(q, k, v, *options, **others)
-        packing: Any = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        starts_q: Any = cu_seqlens_q
+        starts_k: Any = cu_seqlens_k
         arguments.require_tensors(q, k, v, packed=True)
-        arguments.packing_of(q, *packing)
-        _check_starts("cu_seqlens_q", packing[0], len(q))
-        _check_starts("cu_seqlens_k", packing[1], len(k))
-        return attend.varlen(q, k, v, *packing, *options, **others)
+        arguments.packing_of(q, starts_q, starts_k, max_seqlen_q, max_seqlen_k)
+        _check_starts("cu_seqlens_q", starts_q, len(q))
+        _check_starts("cu_seqlens_k", starts_k, len(k))
+        return attend.varlen(q, k, v, starts_q, starts_k, max_seqlen_q, max_seqlen_k, *options, **others)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmhatune.deploy.table import read_table
 from fmhatune.operations.forward import arguments
 from fmhatune.operations.forward.arguments import Options
 from fmhatune.runtime import planned, sources
 from fmhatune.runtime.backend import current_backend
 from fmhatune.runtime.shortcuts import may_skip_dispatcher
-from fmhatune.table import read_table
-from fmhatune_kernels.problem import checked_flag, checked_softcap, checked_window
+from fmhatune_kernels.declaration import checked_flag, checked_softcap, checked_window
 
 Answer = Any  # O, or (O, LSE)
 

@@ -10,18 +10,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fmhatune import machine
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
-from fmhatune.build.supply import open_supply
+from fmhatune.build.provider import open_provider
+from fmhatune.catalog.families import current_family, families_of
+from fmhatune.catalog.space import complete
+from fmhatune.deploy.table import Choice, Table, read_table
 from fmhatune.errors import UsageError
-from fmhatune.families import family_of
-from fmhatune.paths import shipped
+from fmhatune.host import machine
+from fmhatune.host.paths import shipped
 from fmhatune.records import Variant
-from fmhatune.space import complete
-from fmhatune.table import Choice, Table, read_table
 from fmhatune_kernels.problem import Problem, Spec
-from fmhatune_kernels.signature import Signature, first_signature
+from fmhatune_kernels.signature import Signature
 
 
 class Library(NamedTuple):
@@ -31,9 +31,9 @@ class Library(NamedTuple):
 
 @cache
 def _compiled(arch: str, spec: Spec, knobs: tuple[tuple[str, object], ...]) -> Artifact:
-    variant = Variant(arch, spec, complete(family_of(arch), spec, dict(knobs)))
-    with contextlib.closing(open_supply(jobs=1)) as supply:
-        artifact = supply.fetch(variant)
+    variant = Variant(arch, spec, complete(families_of(arch), spec, dict(knobs)))
+    with contextlib.closing(open_provider(jobs=1)) as provider:
+        artifact = provider.fetch(variant)
     if artifact.error:
         raise RuntimeError(f"the kernel did not build: {artifact.error}")
     return artifact
@@ -79,7 +79,11 @@ class Shipped(Source):
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         tables = [table for table in _shipped_tables() if table.gpu and table.arch == arch]
         choices = (table.choose(problem, sms) for table in sorted(tables, key=lambda table: table.gpu != gpu))
-        return next((choice.config for choice in choices if choice), {})
+        for choice in filter(None, choices):
+            # After an edit to the kernels a table's speeds are stale, but its configs are still the best guess.
+            with contextlib.suppress(UsageError):
+                return complete(families_of(arch), problem.spec, choice.config)
+        return {}
 
 
 class Exported(Source):
@@ -113,9 +117,10 @@ class Exported(Source):
 
     def _warn_if_stale(self) -> None:
         table = self.table
-        now = {"source_hash": family_of(table.arch).source_hash, "dsl_version": machine.installed("nvidia-cutlass-dsl")}
-        if changed := [name for name, value in now.items() if value not in (None, getattr(table, name))]:
-            self._warn_once(f"has another {changed[0]}: its configs are compiled anew, and its speeds are stale")
+        edited = current_family(table.arch, table.source_hash) is None
+        if edited or machine.installed("nvidia-cutlass-dsl") not in (None, table.dsl_version):
+            changed = "source_hash" if edited else "dsl_version"
+            self._warn_once(f"has another {changed}: its configs are compiled anew, and its speeds are stale")
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         self.check(arch, gpu)
@@ -127,7 +132,7 @@ class Exported(Source):
         if not (choice and choice.library):
             advice = "tune such a problem, and export again"
             raise UsageError(f"{self.table.path} has no kernel for {problem.spec}: {advice}")
-        return Library(choice.library, first_signature(problem.spec))
+        return Library(choice.library, choice.signature)
 
     def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Library:
         return self._carried(arch, gpu, problem, sms) if self.table.cpu else super().library(arch, gpu, problem, sms)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fmhatune.catalog.space import Narrowing, Space
 from fmhatune.errors import UsageError
 from fmhatune.measure.contender import DUEL, FINAL, Pace
 from fmhatune.measure.ratio import Change, Interval, change, time_ratio
 from fmhatune.records import Result, config_key
+from fmhatune.search.context import TuningContext
 from fmhatune.search.loop import Budget, Search, Watch
-from fmhatune.search.workshop import Workshop
-from fmhatune.space import Narrowing, Space
 from fmhatune.store.results import Store
-from fmhatune.workers.nursery import WorkerLost
+from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.family import Value
 from fmhatune_kernels.problem import Problem
 
@@ -86,16 +86,16 @@ class Ablation:
         }
 
 
-def _side_by_side(shop: Workshop, results: Sequence[Result], pace: Pace, reorder: bool = False) -> list[Entry]:
+def _side_by_side(context: TuningContext, results: Sequence[Result], pace: Pace, reorder: bool = False) -> list[Entry]:
     """On fresh samples, or by the estimates where there is no GPU. Empty if the race is lost."""
     problem = results[0].study.problem
-    if not shop.gpu:
+    if not context.gpu:
         results = sorted(results, key=lambda result: result.rank) if reorder else results
         ratios = [(results[0].estimated_tflops or 1) / (result.estimated_tflops or 1) for result in results]
         return [Entry(result, Interval(ratio, ratio, ratio)) for result, ratio in zip(results, ratios, strict=True)]
     try:
-        contenders = [shop.prepare(problem, result.config).result().contender for result in results]
-        timed = list(zip(results, shop.gpu.race(problem, contenders, pace), strict=True))
+        contenders = [context.prepare(problem, result.config).result().contender for result in results]
+        timed = list(zip(results, context.gpu.race(problem, contenders, pace), strict=True))
     except WorkerLost:
         return []
     if reorder:
@@ -104,21 +104,23 @@ def _side_by_side(shop: Workshop, results: Sequence[Result], pace: Pace, reorder
     return [Entry(result, time_ratio(timing, timed[0][1])) for result, (_, timing) in zip(fresh, timed, strict=True)]
 
 
-def _spaces(shop: Workshop, problem: Problem, knob: str, narrowing: Narrowing) -> tuple[dict[Value, Space], Any]:
-    knobs = shop.supply.space(shop.arch, problem.spec, narrowing).knobs
+def _spaces(
+    context: TuningContext, problem: Problem, knob: str, narrowing: Narrowing
+) -> tuple[dict[Value, Space], Any]:
+    knobs = context.provider.space(context.arch, problem.spec, narrowing).knobs
     if knob not in knobs:
         raise UsageError(f"unknown knob {knob!r}: the knobs are {', '.join(knobs)}")
     spaces, illegal = {}, {}
     for value in knobs[knob]:
         try:
-            spaces[value] = shop.supply.space(shop.arch, problem.spec, {**narrowing, knob: [value]})
+            spaces[value] = context.provider.space(context.arch, problem.spec, {**narrowing, knob: [value]})
         except UsageError as error:
             illegal[value] = str(error)
     return spaces, illegal
 
 
 def _pairs(
-    shop: Workshop, knob: str, spaces: dict[Value, Space], sides: dict[Value, list[Result]], count: int
+    context: TuningContext, knob: str, spaces: dict[Value, Space], sides: dict[Value, list[Result]], count: int
 ) -> list[list[Entry]]:
     """The configs come from both sides' best in turn, so that neither is always tried on the other's ground."""
     known = {config_key(result.config): result for side in sides.values() for result in side}
@@ -129,14 +131,14 @@ def _pairs(
         twins = {config_key(a): (a, {**a, knob: value}) for a in ({**r.config, knob: first} for r in grounds)}
         legal = [(a, b) for a, b in twins.values() if a in spaces[first] and b in spaces[value]]
         for configs in legal[:count]:
-            results = [known.get(config_key(config)) or shop.try_config(problem, config)[0] for config in configs]
+            results = [known.get(config_key(config)) or context.try_config(problem, config)[0] for config in configs]
             if all(result.status == "ok" for result in results):
-                pairs.append(_side_by_side(shop, results, DUEL[shop.timing]))
+                pairs.append(_side_by_side(context, results, DUEL[context.timing]))
     return [pair for pair in pairs if pair]
 
 
 def ablate(
-    shop: Workshop,
+    context: TuningContext,
     store: Store,
     problem: Problem,
     knob: str,
@@ -148,15 +150,15 @@ def ablate(
 ) -> Ablation:
     """A side's budget is its first `trials` variants, stored or new."""
     store.database.require_writable()
-    spaces, illegal = _spaces(shop, problem, knob, narrowing)
+    spaces, illegal = _spaces(context, problem, knob, narrowing)
     sides, counts = {}, {}
     for value, space in spaces.items():
-        search = Search(shop, store, shop.study(problem), space, seed)
+        search = Search(context, store, context.study(problem, None, space.generator), space, seed)
         tried = search.run(Budget(trials if len(spaces) > 1 else 1), watch, final=False).trials[:trials]
         counts[value] = len(tried)
         if passed := [result for result in tried if result.status == "ok"]:
             sides[value] = sorted(passed, key=lambda result: (result.score_us or 0, result.rank))
-    bests = _side_by_side(shop, [side[0] for side in sides.values()], FINAL[shop.timing], True) if sides else []
+    bests = _side_by_side(context, [side[0] for side in sides.values()], FINAL[context.timing], True) if sides else []
     sides = {(value := entry.result.config[knob]): sides[value] for entry in bests}
-    matched = _pairs(shop, knob, spaces, sides, pairs) if bests else []
-    return Ablation(problem, knob, shop.gpu is not None, counts, illegal, bests, matched)
+    matched = _pairs(context, knob, spaces, sides, pairs) if bests else []
+    return Ablation(problem, knob, context.gpu is not None, counts, illegal, bests, matched)

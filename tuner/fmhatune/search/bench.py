@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fmhatune.records import PeerResult, Result
+from fmhatune.search.context import TuningContext
 from fmhatune.search.final import run_final
-from fmhatune.search.workshop import Workshop
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
@@ -33,9 +33,9 @@ class Cell:
         }
 
 
-def bench(shop: Workshop, problem: Problem, config: Config) -> Cell:
-    result, _ = shop.try_config(problem, config)
+def bench(context: TuningContext, problem: Problem, config: Config) -> Cell:
+    result, _ = context.try_config(problem, config)
     if result.status != "ok":
         return Cell(result, [])
-    final = run_final(shop, [result])
+    final = run_final(context, [result])
     return Cell(final.ours[0], final.peers)

@@ -7,16 +7,16 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fmhatune import machine
-from fmhatune.build.supply import Supply, open_supply, space_for
+from fmhatune.build.provider import KernelProvider, open_provider
+from fmhatune.catalog.space import Narrowing, Space
 from fmhatune.devices.emulator import Emulator
 from fmhatune.devices.gpu import Gpu
 from fmhatune.devices.pool import Pool, by_model
 from fmhatune.errors import UsageError, require_extra
+from fmhatune.host import machine
 from fmhatune.records import Study
+from fmhatune.search.context import TuningContext
 from fmhatune.search.loop import Budget, Outcome, Search, Watch
-from fmhatune.search.workshop import Workshop
-from fmhatune.space import Narrowing, Space
 from fmhatune.store.results import Store
 from fmhatune.workers.threads import in_background
 from fmhatune_kernels.problem import Problem, Spec
@@ -25,7 +25,7 @@ _LOOK_SECONDS = 0.5  # for cards that have joined
 
 
 @dataclass(frozen=True)
-class Means:
+class TuningOptions:
     """What a run works with, as the flags say it."""
 
     arch: str = "auto"
@@ -38,44 +38,53 @@ class Means:
     ray: str | None = None
 
 
-def _here(means: Means, stack: ExitStack) -> tuple[Supply, list[Pool], Emulator | None]:
-    cards = machine.chosen_cards(means.devices or "")
-    if not (cards := [card for card in cards if means.arch in ("auto", card.arch)]):
-        raise UsageError(f"none of the devices {means.devices} has arch {means.arch}")
-    supply = stack.enter_context(closing(open_supply(means.bundle, means.jobs, means.family)))
-    return supply, by_model([stack.enter_context(closing(Gpu(card, means.patience_seconds))) for card in cards]), None
+def _here(options: TuningOptions, stack: ExitStack) -> tuple[KernelProvider, list[Pool], Emulator | None]:
+    cards = machine.chosen_cards(options.devices or "")
+    if not (cards := [card for card in cards if options.arch in ("auto", card.arch)]):
+        raise UsageError(f"none of the devices {options.devices} has arch {options.arch}")
+    provider = stack.enter_context(closing(open_provider(options.bundle, options.jobs, options.family)))
+    return (
+        provider,
+        by_model([stack.enter_context(closing(Gpu(card, options.patience_seconds))) for card in cards]),
+        None,
+    )
 
 
-def _on_ray(means: Means, stack: ExitStack) -> tuple[Supply, list[Pool], Emulator | None]:
-    if means.devices or means.family:
-        advice = "give --family to `tune build`, and its bundle here" if means.family else "the cluster's are used"
-        raise UsageError(f"--ray cannot go with {'--family' if means.family else '--devices'}: {advice}")
+def _on_ray(options: TuningOptions, stack: ExitStack) -> tuple[KernelProvider, list[Pool], Emulator | None]:
+    if options.devices or options.family:
+        advice = "give --family to `tune build`, and its bundle here" if options.family else "the cluster's are used"
+        raise UsageError(f"--ray cannot go with {'--family' if options.family else '--devices'}: {advice}")
     require_extra("ray", "ray")
     from fmhatune.cluster import builds, gpus, session
 
-    cluster = stack.enter_context(closing(session.Session(means.ray or "")))
-    supply = open_supply(means.bundle) if means.bundle else builds.RayCompiler(cluster, means.jobs)
-    pools = stack.enter_context(closing(gpus.Recruiter(cluster, means.arch, means.patience_seconds))).pools
-    return supply, pools, None if pools else builds.RayEmulator(cluster)
+    cluster = stack.enter_context(closing(session.Session(options.ray or "")))
+    provider = open_provider(options.bundle) if options.bundle else builds.RayCompiler(cluster, options.jobs)
+    pools = stack.enter_context(closing(gpus.Recruiter(cluster, options.arch, options.patience_seconds))).pools
+    return provider, pools, None if pools else builds.RayEmulator(cluster)
 
 
 @contextmanager
-def workshops(means: Means) -> Iterator[list[Workshop]]:
+def tuning_contexts(options: TuningOptions) -> Iterator[list[TuningContext]]:
     """One for each model of card, or one with the emulator."""
     with ExitStack() as stack:
-        if means.devices is None and means.ray is None:
-            supply = open_supply(means.bundle, means.jobs, means.family)
-            shops = [Workshop.on(supply, means.arch, means.timing, patience_seconds=means.patience_seconds)]
+        if options.devices is None and options.ray is None:
+            provider = open_provider(options.bundle, options.jobs, options.family)
+            contexts = [
+                TuningContext.on(provider, options.arch, options.timing, patience_seconds=options.patience_seconds)
+            ]
         else:
-            supply, pools, emulator = (_here if means.ray is None else _on_ray)(means, stack)
+            provider, pools, emulator = (_here if options.ray is None else _on_ray)(options, stack)
             places: list[tuple[str, Pool | None]] = [(p.card.arch, p) for p in pools]
-            places = places or [(means.arch, None)]
-            shops = [Workshop(supply, supply.resolve_arch(arch), gpu, means.timing, emulator) for arch, gpu in places]
-        for shop in shops:
-            stack.enter_context(shop)
-        for shop in shops:
-            stack.callback(shop.stop)  # They share a supply, so all stop before any closes it.
-        yield shops
+            places = places or [(options.arch, None)]
+            contexts = [
+                TuningContext(provider, provider.resolve_arch(arch), gpu, options.timing, emulator)
+                for arch, gpu in places
+            ]
+        for context in contexts:
+            stack.enter_context(context)
+        for context in contexts:
+            stack.callback(context.stop)  # They share a supply, so all stop before any closes it.
+        yield contexts
 
 
 @dataclass(frozen=True)
@@ -88,38 +97,46 @@ class Campaign:
     label: str | None = None
     seed: int = 0
 
-    def _spaces(self, shop: Workshop) -> dict[Spec, Space]:
+    def _spaces(self, context: TuningContext) -> dict[Spec, list[Space]]:
         for problem in self.problems:
-            if shop.gpu:
-                shop.gpu.require_room(problem)
+            if context.gpu:
+                context.gpu.require_room(problem)
         specs = dict.fromkeys(problem.spec for problem in self.problems)
-        return {spec: space_for(shop.supply, shop.arch, spec, self.narrowing, self.config) for spec in specs}
+        return {spec: context.provider.spaces(context.arch, spec, self.narrowing, self.config) for spec in specs}
 
-    def _search(self, shop: Workshop, study: Study, space: Space, watch: Watch) -> Outcome:
-        return Search(shop, self.store, study, space, self.seed).run(self.budget, watch)
+    def _study(self, context: TuningContext, problem: Problem, space: Space) -> Study:
+        """A study that was begun under an earlier hash of the same code goes on."""
+        new, *earlier = context.studies(problem, self.label, space.generator)
+        return next((study for study in earlier if self.store.history(study)), new)
+
+    def _search(self, context: TuningContext, problem: Problem, spaces: Sequence[Space], watch: Watch) -> Outcome:
+        first, *rivals = (Search(context, self.store, self._study(context, problem, s), s, self.seed) for s in spaces)
+        return first.run(self.budget, watch, rivals=rivals)
 
     def run(
         self,
-        shops: Sequence[Workshop],
+        contexts: Sequence[TuningContext],
         watch: Watch = lambda *_: None,
         started: Callable[[Study], None] = lambda _: None,
         finished: Callable[[Outcome], None] = lambda _: None,
     ) -> list[Outcome]:
         """In the order of the problems. Whatever is wrong with any of them is raised before the first starts."""
         self.store.database.require_writable()
-        spaces = {shop: self._spaces(shop) for shop in shops}
-        waiting = {shop: deque(self.problems) for shop in shops}
-        running: dict[Future[Outcome], tuple[Workshop, Problem]] = {}
-        outcomes: dict[tuple[Workshop, Problem], Outcome] = {}
+        spaces = {context: self._spaces(context) for context in contexts}
+        waiting = {context: deque(self.problems) for context in contexts}
+        running: dict[Future[Outcome], tuple[TuningContext, Problem]] = {}
+        outcomes: dict[tuple[TuningContext, Problem], Outcome] = {}
         while running or any(waiting.values()):
-            for shop, queue in waiting.items():
-                active = [problem for owner, problem in running.values() if owner is shop]
-                if shop.gpu:
-                    shop.gpu.expect([*active, *queue])
-                for _ in range(min(max(shop.gpu.size if shop.gpu else 1, 1) - len(active), len(queue))):
-                    started(study := shop.study(problem := queue.popleft(), self.label))
-                    running[in_background(self._search, shop, study, spaces[shop][problem.spec], watch)] = shop, problem
+            for context, queue in waiting.items():
+                active = [problem for owner, problem in running.values() if owner is context]
+                if context.gpu:
+                    context.gpu.expect([*active, *queue])
+                for _ in range(min(max(context.gpu.size if context.gpu else 1, 1) - len(active), len(queue))):
+                    problem = queue.popleft()
+                    started(context.study(problem, self.label))
+                    search = in_background(self._search, context, problem, spaces[context][problem.spec], watch)
+                    running[search] = context, problem
             for done in wait(running, _LOOK_SECONDS, FIRST_COMPLETED).done:
                 outcomes[running.pop(done)] = done.result()
                 finished(done.result())
-        return [outcomes[shop, problem] for shop in shops for problem in self.problems]
+        return [outcomes[context, problem] for context in contexts for problem in self.problems]

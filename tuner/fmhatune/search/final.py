@@ -7,8 +7,8 @@ from fmhatune.errors import UsageError
 from fmhatune.measure.contender import FINAL, Contender, Pace
 from fmhatune.measure.ratio import change, median_interval, time_ratio
 from fmhatune.records import PeerResult, Result, Standing, Timing
-from fmhatune.search.workshop import Workshop
-from fmhatune.workers.nursery import WorkerLost
+from fmhatune.search.context import TuningContext
+from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
@@ -26,20 +26,20 @@ class Final:
     timings: list[tuple[Result | PeerResult, Timing]]
 
 
-def _peer(shop: Workshop, problem: Problem, name: str) -> tuple[PeerResult, Contender] | None:
+def _peer(context: TuningContext, problem: Problem, name: str) -> tuple[PeerResult, Contender] | None:
     """A peer goes through the gate like ours. FlashAttention-4 is left out where it is not to be had."""
-    assert shop.gpu
+    assert context.gpu
     try:
-        folder = shop.supply.fetch_fa4(shop.arch, problem) if name == "fa4" else None
+        folder = context.provider.fetch_fa4(context.arch, problem) if name == "fa4" else None
         if name == "fa4" and folder is None:
             return None
         contender = Contender(name, folder)
-        refusal = shop.gpu.refusal(problem, contender)
+        refusal = context.gpu.refusal(problem, contender)
     except (UsageError, WorkerLost) as error:
         contender, refusal = Contender(name), str(error)
     if refusal:
         return PeerResult(problem, name, "unavailable", detail=refusal), contender
-    verdict = shop.gpu.check(problem, contender)
+    verdict = context.gpu.check(problem, contender)
     return PeerResult(problem, name, verdict.status, rel_error=verdict.rel_error, detail=verdict.detail), contender
 
 
@@ -49,20 +49,22 @@ def _failed(who: Result | PeerResult, lost: WorkerLost) -> Result | PeerResult:
     return replace(who, status=lost.status, time_us=None, detail=f"while being timed: {lost}")
 
 
-def _race(shop: Workshop, problem: Problem, field: dict[Contender, Result | PeerResult]) -> dict[Contender, Timing]:
+def _race(
+    context: TuningContext, problem: Problem, field: dict[Contender, Result | PeerResult]
+) -> dict[Contender, Timing]:
     """If the worker is lost, each runs alone to show who is to blame, and the rest race again."""
-    assert shop.gpu
+    assert context.gpu
     for last_try in (False, True):
         running = [contender for contender, who in field.items() if who.status == "ok"]
         try:
-            timings = shop.gpu.race(problem, running, FINAL[shop.timing]) if running else []
+            timings = context.gpu.race(problem, running, FINAL[context.timing]) if running else []
             return dict(zip(running, timings, strict=True))
         except WorkerLost as lost:
             if last_try:
                 raise UsageError(f"the final race failed twice, with no kernel to blame: {lost}") from None
         for contender in running:
             try:
-                shop.gpu.race(problem, [contender], _ALONE)
+                context.gpu.race(problem, [contender], _ALONE)
             except WorkerLost as lost:
                 field[contender] = _failed(field[contender], lost)
     raise AssertionError("the last try returns or raises")
@@ -79,23 +81,25 @@ def _standing(own: Timing, winner: Timing, default: Timing | None, joules: float
     return Standing(low, high, change(time_ratio(own, winner), _TIE) != "slower", gain, gain_low, gain_high, joules)
 
 
-def run_final(shop: Workshop, entrants: Sequence[Result], default: Config | None = None, energy: bool = False) -> Final:
+def run_final(
+    context: TuningContext, entrants: Sequence[Result], default: Config | None = None, energy: bool = False
+) -> Final:
     """The entrants have passed the gate on one problem. Gains are over the one whose config is `default`."""
-    assert shop.gpu
+    assert context.gpu
     problem = entrants[0].study.problem
-    builds = [shop.prepare(problem, entrant.config) for entrant in entrants]
+    builds = [context.prepare(problem, entrant.config) for entrant in entrants]
     field: dict[Contender, Result | PeerResult] = {
         build.result().contender: entrant for build, entrant in zip(builds, entrants, strict=True)
     }
-    field |= {contender: peer for peer, contender in filter(None, (_peer(shop, problem, name) for name in PEERS))}
-    timings = _race(shop, problem, field)
+    field |= {contender: peer for peer, contender in filter(None, (_peer(context, problem, name) for name in PEERS))}
+    timings = _race(context, problem, field)
     ours = {contender: timing for contender, timing in timings.items() if isinstance(field[contender], Result)}
     winner = min(ours.values(), key=lambda timing: timing.time_us, default=None)
     usual = next((ours.get(c) for c, who in field.items() if isinstance(who, Result) and who.config == default), None)
     for contender, timing in timings.items():
         who = replace(field[contender], time_us=timing.time_us)
         if isinstance(who, Result):
-            joules = shop.gpu.joules(problem, contender) if energy else None
+            joules = context.gpu.joules(problem, contender) if energy else None
             who = replace(who, standing=_standing(timing, winner or timing, usual, joules), detail=disturbance(timing))
         elif winner:
             ratio = time_ratio(timing, winner)

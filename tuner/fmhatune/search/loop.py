@@ -3,21 +3,21 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from fmhatune.catalog.space import Space
 from fmhatune.measure.contender import REMATCH, TRIAL, Contender
 from fmhatune.measure.ratio import Interval, time_ratio
 from fmhatune.records import PeerResult, Result, Study, config_key
-from fmhatune.search.final import disturbance, run_final
+from fmhatune.search.context import Prepared, TuningContext
+from fmhatune.search.final import Final, disturbance, run_final
 from fmhatune.search.proposer import Proposer
-from fmhatune.search.workshop import Prepared, Workshop
-from fmhatune.space import Space
 from fmhatune.store.results import Race, Run, Store
-from fmhatune.workers.nursery import WorkerLost
+from fmhatune.workers.fork_server import WorkerLost
 from fmhatune.workers.threads import in_background
 
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
@@ -72,9 +72,11 @@ def _vague_win(ratio: Interval) -> bool:
 
 
 class Search:
-    def __init__(self, shop: Workshop, store: Store, study: Study, space: Space, seed: int = 0) -> None:
-        self._shop, self._store, self.study, self._space, self._seed = shop, store, study, space, seed
-        self._run = Run.start(study, seed, shop.gpu.versions(study.problem) if shop.gpu else None)
+    """The trials of one family on one problem."""
+
+    def __init__(self, context: TuningContext, store: Store, study: Study, space: Space, seed: int = 0) -> None:
+        self._context, self._store, self.study, self._space, self._seed = context, store, study, space, seed
+        self._run = Run.start(study, seed, context.gpu.versions(study.problem) if context.gpu else None)
         self._stored = [replace(result, stale=None) for result in store.history(study)]
         # After a merge a variant may be there twice. It counts once, as its better result.
         self._results = {config_key(result.config): result for result in self._stored if result.config in space}
@@ -82,27 +84,35 @@ class Search:
             if result.config in space:
                 self._results[config_key(result.config)] = result
 
-    def run(self, budget: Budget, watch: Watch = lambda *_: None, final: bool = True) -> Outcome:
-        before = len(self._results)
-        self._try_variants(budget, watch)
-        peers = self._hold_final() if self._shop.gpu and final else []
-        return Outcome(self.study, list(self._results.values()), len(self._results) - before, peers)
+    def run(
+        self, budget: Budget, watch: Watch = lambda *_: None, final: bool = True, rivals: Sequence["Search"] = ()
+    ) -> Outcome:
+        """`rivals` are other families' searches of the problem. Each gets the budget, and all share one final race."""
+        searches = [self, *rivals]
+        before = sum(len(search._results) for search in searches)
+        for search in searches:
+            search._try_variants(budget, watch)
+        peers = self._hold_final(searches) if self._context.gpu and final else []
+        trials = [result for search in searches for result in search._results.values()]
+        return Outcome(self.study, trials, len(trials) - before, peers)
 
     def _try_variants(self, budget: Budget, watch: Watch) -> None:
-        usual = len(self._space) if budget.seconds else GPU_TRIALS if self._shop.gpu else EMULATED_TRIALS
+        usual = len(self._space) if budget.seconds else GPU_TRIALS if self._context.gpu else EMULATED_TRIALS
         goal = min(budget.trials or usual, len(self._space))
         deadline = time.monotonic() + (budget.seconds or math.inf)
         if len(self._results) >= goal:
             return
-        history, shop = list(self._results.values()), self._shop
-        proposer = Proposer(self._store, self.study, self._space, shop.family, history, self._seed)
+        history, context = list(self._results.values()), self._context
+        proposer = Proposer(
+            self._store, self.study, self._space, context.family(self._space.generator), history, self._seed
+        )
         ahead: deque[Future[Prepared]] = deque()
         judging: deque[Future[tuple[Result, Race]]] = deque()
         while len(self._results) < goal:
             leader = next(self._ranked(), None)
-            width = shop.gpu.width if shop.gpu and leader else 1  # The first trial sets the scale for the rest.
-            while len(ahead) + len(judging) < shop.lookahead + width - 1 and proposer.taken < goal:
-                ahead.append(shop.prepare(self.study.problem, proposer.propose()))
+            width = context.gpu.width if context.gpu and leader else 1  # The first trial sets the scale for the rest.
+            while len(ahead) + len(judging) < context.lookahead + width - 1 and proposer.taken < goal:
+                ahead.append(context.prepare(self.study.problem, proposer.propose()))
             settled = budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE
             while ahead and len(judging) < width and not (settled or (self._results and time.monotonic() > deadline)):
                 judging.append(in_background(self._judge, ahead.popleft(), leader))
@@ -110,7 +120,7 @@ class Search:
                 break
             # In the order proposed, so that a seed decides the search and the builds' speeds do not.
             result, race = judging.popleft().result()
-            shop.require_open()
+            context.require_open()
             self._store.add(self._run, result, race)
             self._results[config_key(result.config)] = result
             proposer.learn(result)
@@ -122,21 +132,23 @@ class Search:
         """Those that were timed and can be run again, by their drift-free score. Narrowing hides none of them."""
         known = {result.id: result for result in (*self._stored, *self._results.values())}.values()
         timed = sorted((result for result in known if result.score_us), key=lambda result: result.score_us or 0)
-        return (r for r in timed if self._shop.supply.offers(self._shop.variant(self.study.problem, r.config)))
+        return (r for r in timed if self._context.provider.offers(self._context.variant(self.study.problem, r.config)))
 
     def _contender(self, result: Result) -> Contender:
-        return Prepared(self._shop.supply.fetch(self._shop.variant(self.study.problem, result.config))).contender
+        return Prepared(
+            self._context.provider.fetch(self._context.variant(self.study.problem, result.config))
+        ).contender
 
     def _judge(self, build: Future[Prepared], leader: Result | None) -> tuple[Result, Race]:
-        result = self._shop.check(self.study, prepared := build.result())
-        if result.status != "ok" or not self._shop.gpu:
+        result = self._context.check(self.study, prepared := build.result())
+        if result.status != "ok" or not self._context.gpu:
             return result, ()
         rival = self._contender(leader) if leader else prepared.contender  # The first races a copy of itself.
-        race = partial(self._shop.gpu.race, self.study.problem, [prepared.contender, rival])
+        race = partial(self._context.gpu.race, self.study.problem, [prepared.contender, rival])
         try:
-            own, other = race(TRIAL[self._shop.timing])
+            own, other = race(TRIAL[self._context.timing])
             if leader and _vague_win(time_ratio(own, other)):
-                own, other = race(REMATCH[self._shop.timing])
+                own, other = race(REMATCH[self._context.timing])
         except WorkerLost as lost:
             return replace(result, status=lost.status, detail=f"while being timed: {lost}"), ()
         score = leader.score_us * time_ratio(own, other).median if leader and leader.score_us else own.time_us
@@ -152,18 +164,23 @@ class Search:
         entrants = {config_key(result.config): result for result in (*holder, *mine[:_FINALISTS], *default)}
         return list(entrants.values()) if mine else []
 
-    def _hold_final(self) -> list[PeerResult]:
-        if not (entrants := self._entrants()):
+    def _hold_final(self, searches: Sequence["Search"]) -> list[PeerResult]:
+        if not (entrants := [result for search in searches for result in search._entrants()]):
             return []
-        final = run_final(self._shop, entrants, self._space.default, energy=True)
+        final = run_final(self._context, entrants, self._space.default, energy=True)
+        revised = {key: result for search in searches for key, result in search._revised_by(final).items()}
+        winners_run = next(search._run for search in searches if search.study == final.ours[0].study)
+        self._context.require_open()
+        self._store.add_final(winners_run, list(revised.values()), final.peers, final.timings)
+        for search in searches:
+            search._results = {key: revised.get(result.id, result) for key, result in search._results.items()}
+        return final.peers
+
+    def _revised_by(self, final: Final) -> dict[str, Result]:
+        """The results of this study that a final race changes, by id."""
+        raced = [result for result in final.ours if result.study == self.study]
         # Earlier finalists were timed on another day. Their winner keeps its place only if it could not be run.
         earlier = sorted((result for result in self._stored if result.finalist), key=lambda result: result.rank)
-        raced = {config_key(result.config) for result in final.ours}
-        if earlier and config_key(earlier[0].config) not in raced:
+        if earlier and earlier[0].config not in [result.config for result in raced]:
             del earlier[0]
-        revised = {result.id: replace(result, standing=None) for result in earlier}
-        revised |= {result.id: result for result in final.ours}
-        self._shop.require_open()
-        self._store.add_final(self._run, list(revised.values()), final.peers, final.timings)
-        self._results = {key: revised.get(result.id, result) for key, result in self._results.items()}
-        return final.peers
+        return {result.id: replace(result, standing=None) for result in earlier} | {each.id: each for each in raced}

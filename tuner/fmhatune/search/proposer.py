@@ -7,10 +7,11 @@ from dataclasses import replace
 import optuna
 from optuna.trial import TrialState
 
-from fmhatune.estimate import prior_for
+from fmhatune.catalog.space import Space
+from fmhatune.estimate.analytic import prior_for
+from fmhatune.operations import flops_of
 from fmhatune.records import Result, Study, config_key
 from fmhatune.search.sampler import Hint, PriorSampler
-from fmhatune.space import Space
 from fmhatune.store.choose import nearest_winners
 from fmhatune.store.results import Store
 from fmhatune_kernels.family import Config, Family
@@ -22,14 +23,15 @@ def _cost(result: Result) -> float | None:
     """The logarithm of its microseconds: measured if they were, or else estimated."""
     if result.status != "ok":
         return None
-    estimated = result.estimated_tflops and result.study.problem.flops / result.estimated_tflops / 1e6
+    estimated = result.estimated_tflops and flops_of(result.study.problem) / result.estimated_tflops / 1e6
     return math.log(result.score_us or estimated or 1)
 
 
 def _hints(store: Store, study: Study, space: Space, family: Family | None) -> tuple[list[Config], list[Hint]]:
     """The winner and the trials of the most similar study. Stale ones will do, since they only guide."""
     bests = store.bests({"arch": [study.arch], "hd": [study.problem.hd], "family": [study.family]})
-    nearest = next((best for best in nearest_winners(bests, study.problem) if best.study != study), None)
+    own = [best for best in bests if best.generator == space.generator]
+    nearest = next((best for best in nearest_winners(own, study.problem) if best.study != study), None)
     if nearest is None:
         return [], []
     prior = prior_for(family, replace(nearest.study.problem, causal=study.problem.causal))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from fmhatune.catalog.space import Point, Space, is_ordered
 from fmhatune.search.surrogate import Surrogate, Vector
-from fmhatune.space import Point, Space, is_ordered
 from fmhatune_kernels.family import Config
 
 # A config, and by how much the logarithm of its time on another shape was over the estimate's.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fmhatune.space import Point, Space, is_ordered, knob_distance
+from fmhatune.catalog.space import Point, Space, is_ordered, knob_distance
 
 Vector = NDArray[np.float64]
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
-from fmhatune import machine
-from fmhatune.families import ARCHS
+from fmhatune.catalog.families import ARCHS
+from fmhatune.host import machine
 from fmhatune.records import Result, Study
 from fmhatune.store.results import Filters, Store, about
 from fmhatune_kernels.problem import Problem
@@ -22,8 +23,8 @@ def _unlikeness(problem: Problem, study: Study) -> float:
     other, here = study.problem, {card.name for card in machine.cards()}
     lengths = (abs(math.log2(problem.seq / other.seq)) + abs(math.log2(problem.seq_k / other.seq_k))) / 2
     width = abs(math.log2(problem.batch * problem.heads / (other.batch * other.heads))) / 4
-    kind = 2 * (problem.causal != other.causal) + (problem.spec != other.spec) / 2 + (problem != other) / 10
-    return lengths + width + kind + (study.gpu not in here) / 20 + (study.timing == "rested") / 50
+    spec = 2 * (problem.causal != other.causal) + (problem.spec != other.spec) / 2 + (problem != other) / 10
+    return lengths + width + spec + (study.gpu not in here) / 20 + (study.timing == "rested") / 50
 
 
 def nearest_winners(bests: Sequence[Result], problem: Problem) -> list[Result]:
@@ -52,7 +53,8 @@ def best_of_each(bests: Sequence[Result]) -> list[Result]:
     """For each problem, one of the studies' `bests`, which are oldest first. All are of one architecture and one card.
 
     The card is this machine's if it has results, or else that of the latest. Among a problem's studies, a current
-    kernel goes before a stale one, then sustained timing before rested, then the latest.
+    kernel goes before a stale one, then sustained timing before rested, then the latest. Families that compete share a
+    final race, so among theirs the fastest wins.
     """
     passed = [result for result in bests if result.study.arch == bests[-1].study.arch]
     passed = [result for result in passed if result.evidence == "measured"] or passed
@@ -63,4 +65,20 @@ def best_of_each(bests: Sequence[Result]) -> list[Result]:
     latest_first = passed[::-1]
     for result in sorted(latest_first, key=lambda result: (bool(result.stale), result.study.timing == "rested")):
         best.setdefault(result.study.problem, result)
-    return in_order(best.values())
+    rivals = rivals_among(passed, best.values())
+    return in_order(min([result, *rivals[result.study]], key=lambda each: each.rank) for result in best.values())
+
+
+def rivals_among(bests: Sequence[Result], results: Collection[Result]) -> dict[Study, list[Result]]:
+    """By each result's study, the bests of the other families that competed with it. `bests` are oldest first."""
+
+    def contest(result: Result) -> tuple[Study, bool]:
+        return replace(result.study, source_hash=""), bool(result.stale)
+
+    latest: dict[tuple[Study, bool], dict[str, Result]] = {}
+    for best in bests:
+        latest.setdefault(contest(best), {})[best.generator] = best
+    return {
+        result.study: [best for name, best in latest.get(contest(result), {}).items() if name != result.generator]
+        for result in results
+    }

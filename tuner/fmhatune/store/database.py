@@ -14,11 +14,11 @@ from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from fmhatune.errors import UsageError
-from fmhatune.paths import can_write_beside, followed
+from fmhatune.host.paths import can_write_beside, followed
 from fmhatune.store import schema
 
 APPLICATION_ID = 0x464D4841  # "FMHA"
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 MIGRATIONS = Path(__file__).with_name("migrations")
 _BUSY_SECONDS = 60
 _SMALLEST_PAGE = 512

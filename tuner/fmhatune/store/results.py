@@ -13,14 +13,15 @@ from sqlalchemy.dialects import sqlite
 
 import fmhatune
 from fmhatune.records import PeerResult, Resources, Result, Standing, Study, Timing, config_key, new_id
-from fmhatune.store import schema
+from fmhatune.store import problems, schema
 from fmhatune.store.database import Database
 from fmhatune.store.staleness import staleness
-from fmhatune_kernels.problem import Problem
+from fmhatune_kernels.problem import FIELDS, Problem
 
 Filters = Mapping[str, Collection[Any]]
 Race = Sequence[tuple[Result | PeerResult, Timing]]
-STUDY_COLUMNS = [schema.runs.c[field.name] for field in (*fields(Problem), *fields(Study)[1:])]
+_CONDITIONS = [field.name for field in fields(Study) if field.name != "problem"]  # of a study, beside its problem
+STUDY_COLUMNS = [*problems.COLUMNS, *(schema.runs.c[name] for name in _CONDITIONS)]
 _OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail")
 
 
@@ -29,13 +30,12 @@ def _now() -> str:
 
 
 def _columns(study: Study) -> dict[str, Any]:
-    columns = asdict(study)
-    return {**columns.pop("problem"), **columns}
+    return {**problems.to_columns(study.problem), **{name: getattr(study, name) for name in _CONDITIONS}}
 
 
-def about(problems: Collection[Problem]) -> Filters:
+def about(wanted: Collection[Problem]) -> Filters:
     """Filters that let these problems through, and few others. No problems means all."""
-    return {field.name: {getattr(p, field.name) for p in problems} for field in fields(Problem)} if problems else {}
+    return {name: {problem.value_of(name) for problem in wanted} for name in FIELDS} if wanted else {}
 
 
 def from_row(kind: Any, row: Any, **given: Any) -> Any:
@@ -88,7 +88,7 @@ class Store:
             _add_race(connection, run, "final", race)
 
     def results(self, filters: Filters | None = None) -> list[Result]:
-        """Oldest first. `filters` gives the values allowed for columns of `runs`."""
+        """Oldest first. `filters` gives the values allowed for a problem's fields and for columns of `runs`."""
         return self._read(_joined(filters or {}).order_by(schema.results.c.created_at))
 
     def history(self, study: Study) -> list[Result]:
@@ -148,7 +148,7 @@ class Store:
 
 
 def conditions(filters: Filters) -> list[ColumnElement[bool]]:
-    columns = ((schema.runs.c[name], values) for name, values in filters.items())
+    columns = ((problems.value_of(name), values) for name, values in filters.items())
     return [
         column.in_(values) | column.is_(None) if None in values else column.in_(values) for column, values in columns
     ]
@@ -166,7 +166,7 @@ def _joined(filters: Filters) -> Select[Any]:
 
 
 def study_of(row: Any) -> Study:
-    study: Study = from_row(Study, row, problem=from_row(Problem, row))
+    study: Study = from_row(Study, row, problem=problems.from_columns(row))
     return study
 
 

@@ -1,5 +1,7 @@
 """The tables as they are today. `migrations/` makes them, and a test holds the two together."""
 
+from typing import Any
+
 from sqlalchemy import (
     JSON,
     Boolean,
@@ -13,6 +15,8 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
 )
+
+from fmhatune_kernels.problem import FIELDS
 
 metadata = MetaData()
 
@@ -29,18 +33,22 @@ class _Window(TypeDecorator[tuple[int, ...]]):
         return tuple(map(int, value.split(","))) if value else None
 
 
+PROBLEM_COLUMNS = [name for name, declared in FIELDS.items() if not declared.later]
+_BY_KIND = {"size": Integer, "head_size": Integer, "choice": Text, "flag": Boolean, "window": _Window, "cap": Float}
+
+
+def _problem_column(name: str) -> Column[Any]:
+    kind: Any = _BY_KIND[FIELDS[name].kind]
+    return Column(name, kind, nullable=FIELDS[name].default is None, quote=True)
+
+
 runs = Table(
     "runs",
     metadata,
     Column("id", Text, primary_key=True),
     Column("started_at", Text, nullable=False),
-    *(Column(name, Integer, nullable=False) for name in ("hd", "seq", "seq_k", "batch", "heads", "kv_heads")),
-    Column("dtype", Text, nullable=False),
-    Column("causal", Boolean, nullable=False),
-    Column("lse", Boolean, nullable=False),
-    Column("window", _Window, quote=True),
-    Column("softcap", Float),
-    Column("varlen", Boolean, nullable=False),
+    *(_problem_column(name) for name in PROBLEM_COLUMNS),
+    Column("features", Text),
     *(Column(name, Text, nullable=False) for name in ("arch", "source_hash", "dsl_version", "fmhatune_version")),
     *(Column(name, Text) for name in ("gpu", "driver", "timing", "label", "family", "torch_version", "cudnn_version")),
     Column("seed", Integer, nullable=False),

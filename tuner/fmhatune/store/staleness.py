@@ -1,13 +1,13 @@
 """Whether a stored result still speaks for the kernel that would run today."""
 
-from fmhatune import machine
-from fmhatune.families import ARCHS, family_of
+from fmhatune.catalog.families import current_family
+from fmhatune.host import machine
 from fmhatune.records import Study
 
 
 def staleness(study: Study) -> str | None:
     """The first field that differs, as far as this machine can tell. A user's own generator is not at hand to ask."""
-    if study.family is None and (study.arch not in ARCHS or study.source_hash != family_of(study.arch).source_hash):
+    if study.family is None and current_family(study.arch, study.source_hash) is None:
         return "source_hash: the kernel has been edited since"
     if (dsl := machine.installed("nvidia-cutlass-dsl")) not in (None, study.dsl_version):
         return f"dsl_version: it was built with {study.dsl_version}, and {dsl} is installed"

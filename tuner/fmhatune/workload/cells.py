@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fmhatune import parsing
 from fmhatune.errors import UsageError
+from fmhatune.workload import parsing
+from fmhatune_kernels.problem import FIELDS
 
-SIZES = ("hd", "seq", "seq_k", "batch", "heads", "kv_heads")
+SIZES = [name for name, declared in FIELDS.items() if declared.is_size]
 _TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _NOTHING = ("", "none", "null")
@@ -52,12 +53,14 @@ def _window(name: str, text: str) -> tuple[int, int]:
     return parsing.window(name, text)
 
 
+def _choice(_: str, text: str) -> str:
+    return _DTYPES.get(text.removeprefix("torch."), text)
+
+
+_BY_KIND = {"size": _size, "head_size": _size, "choice": _choice, "flag": _truth, "window": _window, "cap": _amount}
 READERS: dict[str, Callable[[str, str], Any]] = {
-    **dict.fromkeys(SIZES, _size),
-    "dtype": lambda _, text: _DTYPES.get(text.removeprefix("torch."), text),
-    **dict.fromkeys(("causal", "lse", "varlen"), _truth),
-    "window": _window,
-    **dict.fromkeys(("softcap", "weight"), _amount),
+    **{name: _BY_KIND[declared.kind] for name, declared in FIELDS.items()},
+    "weight": _amount,
 }
 
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fmhatune.launch.call import Call
-from fmhatune_kernels.problem import Problem, checked_flag
+from fmhatune_kernels.declaration import checked_flag
+from fmhatune_kernels.problem import Problem
 
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _NOT_YET = {
@@ -60,7 +61,8 @@ def packing_of(q: torch.Tensor, starts_q: Any, starts_k: Any, max_q: Any, max_k:
             raise ValueError("cu_seqlens_q and cu_seqlens_k must be int32 tensors of (sequences + 1,)")
     if not (starts_q.shape == starts_k.shape and starts_q.shape[0] and starts_q.device == starts_k.device == q.device):
         raise ValueError("cu_seqlens_q and cu_seqlens_k must be of one length, and on the device of q")
-    if not all(isinstance(longest, int | torch.SymInt | Integral) and longest >= 0 for longest in (max_q, max_k)):
+    whole = all(isinstance(longest, int | torch.SymInt | Integral) for longest in (max_q, max_k))
+    if not (whole and max_q >= 0 and max_k >= 0):
         raise ValueError("max_seqlen_q and max_seqlen_k must be ints of 0 or more")
     return starts_q.shape[0] - 1, max_q, max_k
 

@@ -94,7 +94,7 @@ def config(text: str | None) -> dict[str, Any] | None:
         if len(results) != 1:
             raise UsageError(f"{name} holds {len(results)} configs, and one is needed: export a single problem")
         if "tables" in value:
-            from fmhatune.table import read_table  # It loads NumPy.
+            from fmhatune.deploy.table import read_table  # It loads NumPy.
 
             read_table(Path("--config" if inline else text), content)
         value = results[0]

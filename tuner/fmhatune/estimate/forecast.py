@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from fmhatune.estimate import seconds
-from fmhatune.families import ARCHS, family_of
-from fmhatune_kernels.anatomy import Anatomy
-from fmhatune_kernels.family import Config
+from fmhatune.catalog.families import current_family, families_of, family_of
+from fmhatune.catalog.space import is_legal
+from fmhatune.estimate.analytic import seconds
+from fmhatune_kernels.cost import KernelCost
+from fmhatune_kernels.family import Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
@@ -43,18 +44,22 @@ def _weight(problem: Problem, other: Problem) -> float:
     return 1 / (distance(problem, other) ** 2 + heads_apart**2 + _OWN_ERROR)
 
 
-def anatomies(arch: str, source_hash: str, spec: Spec, configs: Sequence[Config]) -> tuple[Anatomy, ...] | None:
-    """None for kernels of another source than this package's, of which the estimate knows nothing."""
-    if arch not in ARCHS or (family := family_of(arch)).source_hash != source_hash or not family.anatomy:
+def kernel_costs(arch: str, source_hash: str, spec: Spec, configs: Sequence[Config]) -> tuple[KernelCost, ...] | None:
+    """What the estimate knows of each config. None if it does not know them all, as for another source's kernels."""
+    if current_family(arch, source_hash) is None:
         return None
-    try:
-        return tuple(family.anatomy(family.plan(spec, config)) for config in configs)
-    except (TypeError, ValueError, KeyError, ArithmeticError):  # Its knobs are not the family's.
-        return None
+    kernels = []
+    for config in configs:
+        if not is_legal(families_of(arch), spec, config):
+            return None
+        if (kernel := family_of(arch, generator_of(config)).cost_of(spec, config)) is None:
+            return None
+        kernels.append(kernel)
+    return tuple(kernels)
 
 
 @lru_cache(maxsize=1024)
-def _estimates(problem: Problem, kernels: tuple[Anatomy, ...], sms: int | None) -> list[float]:
+def _estimates(problem: Problem, kernels: tuple[KernelCost, ...], sms: int | None) -> list[float]:
     on_card = (kernel._replace(chip=kernel.chip._replace(sms=sms)) if sms else kernel for kernel in kernels)
     return [_SWING * math.log(seconds(problem, kernel)) for kernel in on_card]
 
@@ -66,7 +71,7 @@ def _errors(shape: Tuned, estimates: list[float]) -> list[float | None]:
 
 
 def forecast(
-    problem: Problem, tuned: Sequence[Tuned], kernels: tuple[Anatomy, ...], sms: int | None = None
+    problem: Problem, tuned: Sequence[Tuned], kernels: tuple[KernelCost, ...], sms: int | None = None
 ) -> list[float]:
     """Each config's time over the best's. It is infinite for one that was tried on no shape nearby."""
     nearest = sorted(((distance(problem, shape.problem), shape) for shape in tuned), key=lambda pair: pair[0])

@@ -1,4 +1,4 @@
-"""What a command works with: a supply of compiled variants, and the device that checks them."""
+"""A tuning context: a provider of compiled variants, and the device that checks and times them."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from fmhatune import machine
 from fmhatune.build.artifact import Artifact
-from fmhatune.build.supply import Supply, open_supply
+from fmhatune.build.provider import KernelProvider, open_provider
 from fmhatune.devices.device import Device
 from fmhatune.devices.emulator import Emulator
 from fmhatune.devices.gpu import Gpu
 from fmhatune.errors import UsageError
-from fmhatune.estimate import estimated_tflops
+from fmhatune.estimate.analytic import estimated_tflops
+from fmhatune.host import machine
 from fmhatune.measure.contender import OURS, Contender
 from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict
-from fmhatune_kernels.family import Config
+from fmhatune_kernels.family import Config, Family, generator_of
 from fmhatune_kernels.problem import Problem
 
 _MOST_AHEAD = 16
@@ -34,16 +34,20 @@ class Prepared:
         return Contender(OURS, self.artifact.folder)
 
 
-class Workshop:
+class TuningContext:
     def __init__(
-        self, supply: Supply, arch: str, gpu: Device | None, timing: str = "sustained", emulator: Emulator | None = None
+        self,
+        provider: KernelProvider,
+        arch: str,
+        gpu: Device | None,
+        timing: str = "sustained",
+        emulator: Emulator | None = None,
     ) -> None:
         if timing not in TIMINGS:
             raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
-        self.supply, self.arch, self.gpu, self.timing = supply, arch, gpu, timing
-        self.family = supply.family(arch)
+        self.provider, self.arch, self.gpu, self.timing = provider, arch, gpu, timing
         self.emulator = None if gpu else emulator or Emulator()
-        self._threads, self._closed = ThreadPoolExecutor(supply.jobs), False
+        self._threads, self._closed = ThreadPoolExecutor(provider.jobs), False
 
     @classmethod
     def open(
@@ -56,16 +60,21 @@ class Workshop:
         family: Path | str | None = None,
         patience_seconds: float | None = None,
     ) -> Self:
-        return cls.on(open_supply(bundle, jobs, family), arch, timing, emulate, patience_seconds)
+        return cls.on(open_provider(bundle, jobs, family), arch, timing, emulate, patience_seconds)
 
     @classmethod
     def on(
-        cls, supply: Supply, arch: str, timing: str, emulate: bool = False, patience_seconds: float | None = None
+        cls,
+        provider: KernelProvider,
+        arch: str,
+        timing: str,
+        emulate: bool = False,
+        patience_seconds: float | None = None,
     ) -> Self:
         """On a GPU of the architecture if there is one, or else in the emulator."""
-        arch = supply.resolve_arch(arch)
+        arch = provider.resolve_arch(arch)
         card = None if emulate else machine.card_for(arch)
-        return cls(supply, arch, Gpu(card, patience_seconds) if card else None, timing)
+        return cls(provider, arch, Gpu(card, patience_seconds) if card else None, timing)
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +90,7 @@ class Workshop:
     def __exit__(self, *_: object) -> None:
         self.stop()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for part in (self.gpu, self.emulator, self.supply):
+        for part in (self.gpu, self.emulator, self.provider):
             if part:
                 part.close()
         self._threads.shutdown()
@@ -89,12 +98,21 @@ class Workshop:
     @property
     def lookahead(self) -> int:
         """How many variants to have under way. A choice made ahead knows less, so none is where it saves no time."""
-        return min(self.supply.jobs, _MOST_AHEAD) + 1 if self.supply.compiles or self.emulator else 1
+        return min(self.provider.jobs, _MOST_AHEAD) + 1 if self.provider.compiles or self.emulator else 1
 
-    def study(self, problem: Problem, label: str | None = None) -> Study:
+    def family(self, generator: str) -> Family | None:
+        return self.provider.family(self.arch, generator)
+
+    def studies(self, problem: Problem, label: str | None, generator: str) -> list[Study]:
+        """The study of a family's new results, and after it those whose results are of the same code."""
         name, driver, timing = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None,) * 3
-        source = (self.supply.source_hash(self.arch), self.supply.dsl_version, self.supply.family_name)
-        return Study(problem, self.arch, name, driver, timing, label, *source)
+        built_by = (self.provider.dsl_version, self.provider.family_name)
+        hashes = self.provider.source_hashes(self.arch, generator)
+        return [Study(problem, self.arch, name, driver, timing, label, each, *built_by) for each in hashes]
+
+    def study(self, problem: Problem, label: str | None = None, generator: str | None = None) -> Study:
+        """The study of a family's new results: by default, of the first family that serves the problem."""
+        return self.studies(problem, label, generator or self.provider.generators(self.arch, problem.spec)[0])[0]
 
     def variant(self, problem: Problem, config: Config) -> Variant:
         return Variant(self.arch, problem.spec, config)
@@ -103,15 +121,15 @@ class Workshop:
         return self._threads.submit(self._prepare, self.variant(problem, config))
 
     def _prepare(self, variant: Variant) -> Prepared:
-        artifact = self.supply.fetch(variant)
+        artifact = self.provider.fetch(variant)
         if artifact.error:
             return Prepared(artifact, Verdict("build_failed", None, artifact.error))
         if not self.emulator:
             return Prepared(artifact)
-        family = self.family
-        kernel = family.anatomy(family.plan(variant.spec, variant.config)) if family and family.anatomy else None
+        family = self.family(variant.generator)
+        kernel = family.cost_of(variant.spec, variant.config) if family else None
         # Ours keep to the letter of the PTX manual. Other people's may take the liberties that FA4 takes.
-        return Prepared(artifact, self.emulator.check(artifact, kernel, strict=self.supply.family_name is None))
+        return Prepared(artifact, self.emulator.check(artifact, kernel, strict=self.provider.family_name is None))
 
     def dump(self, problem: Problem, prepared: Prepared, into: Path) -> None:
         """Writes the problem's launch folder, unless the variant did not build."""
@@ -127,12 +145,12 @@ class Workshop:
             verdict = self.gpu.check(study.problem, prepared.contender)
         evidence: Evidence = "compiled" if artifact.error else "measured" if self.gpu else "emulated"
         result = Result(study, artifact.variant.config, verdict.status, evidence, artifact.resources)
-        if self.family and verdict.status == "ok":
+        if verdict.status == "ok" and (family := self.family(result.generator)):
             spills = artifact.resources.spill_bytes or 0
-            estimate = estimated_tflops(self.family, study.problem, result.config, spills, verdict.work)
+            estimate = estimated_tflops(family, study.problem, result.config, spills, verdict.work)
             result = replace(result, estimated_tflops=estimate)
         return replace(result, rel_error=verdict.rel_error, detail=verdict.detail)
 
     def try_config(self, problem: Problem, config: Config) -> tuple[Result, Contender]:
         prepared = self.prepare(problem, config).result()
-        return self.check(self.study(problem), prepared), prepared.contender
+        return self.check(self.study(problem, None, generator_of(config)), prepared), prepared.contender

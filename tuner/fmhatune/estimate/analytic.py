@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmhatune.loads import Loads, loads
-from fmhatune_kernels.anatomy import Anatomy, Work
+from fmhatune.estimate.work_distribution import Loads, loads
+from fmhatune.operations import bytes_of, flops_of
+from fmhatune_kernels.cost import KernelCost, Work
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem
 
@@ -37,7 +38,7 @@ class Constants(NamedTuple):
     turnaround: float = 5800.0  # of a slot, from a tile's O leaving it to another's Q arriving
 
 
-def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float:
+def _step(kernel: KernelCost, blocks: int, spill_bytes: int, k: Constants) -> float:
     """The clocks in which so many thread blocks on an SM each get through one block of keys."""
     chip, work = kernel.chip, kernel.work
     products, exps = work.mma_flops / chip.mma_flops, work.exp / chip.exps
@@ -52,7 +53,7 @@ def _step(kernel: Anatomy, blocks: int, spill_bytes: int, k: Constants) -> float
     return clocks * (1 + losses + k.spill * math.log1p((spill_bytes / _HARMFUL_SPILL) ** 2))
 
 
-def _all_steps(kernel: Anatomy, steps: Loads, spill_bytes: int, k: Constants) -> Loads:
+def _all_steps(kernel: KernelCost, steps: Loads, spill_bytes: int, k: Constants) -> Loads:
     """Each SM's clocks for its blocks' `steps`. They do not share it evenly, and as each ends the rest speed up."""
     pace = (1 / k.favour if kernel.persistent else 1.0) ** np.arange(len(steps))[:, None]
     clocks, done = np.zeros((2, steps.shape[1]))
@@ -67,7 +68,7 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
     return float(sum(value**sharpness for value in values) ** (1 / sharpness))
 
 
-def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
+def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
     span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
     least = round(k.turnaround / _step(kernel, kernel.blocks_per_sm, 0, k)) * kernel.q_waits_for_o
     dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least)
@@ -76,7 +77,7 @@ def seconds(problem: Problem, kernel: Anatomy, spill_bytes: int = 0, k: Constant
     clocks += _all_steps(kernel, dealt[..., 0] + k.edge * dealt[..., 1], spill_bytes, k)
     if not kernel.stored_bytes:  # Nothing hides the store of a block's only tile.
         clocks -= (dealt[..., 3] * (dealt[..., 2] == 1)).max(axis=0) * k.skipped_row
-    memory = problem.tensor_bytes / kernel.chip.dram_bytes_per_second
+    memory = bytes_of(problem) / kernel.chip.dram_bytes_per_second
     return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
 
 
@@ -84,16 +85,17 @@ def estimated_tflops(
     family: Family, problem: Problem, config: Config, spill_bytes: int = 0, counted: Work | None = None
 ) -> float | None:
     """What the emulator `counted` takes the place of what the plan expects."""
-    if family.anatomy is None:
+    if (kernel := family.cost_of(problem.spec, config)) is None:
         return None
-    kernel = family.anatomy(family.plan(problem.spec, config))
-    return problem.flops / seconds(problem, kernel._replace(work=counted or kernel.work), spill_bytes) / 1e12
+    return flops_of(problem) / seconds(problem, kernel._replace(work=counted or kernel.work), spill_bytes) / 1e12
 
 
 def prior_for(family: Family | None, problem: Problem) -> Callable[[Config], float]:
     """The logarithm of a config's estimated microseconds, from its plan alone. 0 where there is no estimate."""
-    if family is None or (anatomy := family.anatomy) is None:
-        return lambda _: 0.0
-    spec = problem.spec
-    by_anatomy = cache(lambda kernel: math.log(seconds(problem, kernel, kernel.likely_spill_bytes) * 1e6))
-    return lambda config: by_anatomy(anatomy(family.plan(spec, config)))
+    by_cost = cache(lambda kernel: math.log(seconds(problem, kernel, kernel.likely_spill_bytes) * 1e6))
+
+    def prior(config: Config) -> float:
+        kernel = family and family.cost_of(problem.spec, config)
+        return by_cost(kernel) if kernel else 0.0
+
+    return prior

@@ -1,4 +1,4 @@
-"""The best configs as versioned JSON, with a table for each kind of kernel. export.schema.json describes it."""
+"""The best configs as versioned JSON, with a table for each spec. export.schema.json describes it."""
 
 import itertools
 import json
@@ -8,35 +8,45 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import fmhatune
+from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
-from fmhatune.build.supply import Supply
+from fmhatune.build.provider import KernelProvider
+from fmhatune.deploy.cover import cover, regrets, untuned
+from fmhatune.deploy.table import FORMAT, read_table
 from fmhatune.errors import UsageError
-from fmhatune.paths import followed, replacing, require_writable
+from fmhatune.host.paths import followed, replacing, require_writable
 from fmhatune.records import Result, Study, Variant, config_key
-from fmhatune.store.cover import cover, regrets, untuned
+from fmhatune.store.browse import studies
+from fmhatune.store.choose import rivals_among
 from fmhatune.store.listing import Passed, passed
-from fmhatune.store.results import Store
-from fmhatune.table import FORMAT, VERSION, read_table
+from fmhatune.store.results import Store, about
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import signature_to_json
 
 _ESTIMATES = "Checked in the emulator and ranked by an estimate. Nothing here was timed on a GPU."
 # The more shapes were tuned, the less forecasts between them add. Past so many, an export's tables share a budget.
 _MANY_PROBLEMS, _MOST_ESTIMATES = 100, 5_000
 
 
-def _source(result: Result) -> dict[str, str]:
-    return {"source_hash": result.study.source_hash, "dsl_version": result.study.dsl_version}
-
-
 def of_one_source(best: Sequence[Result]) -> list[Result]:
-    """An export speaks for one build of the kernels: the present one, if any result is of that."""
-    source = _source(min(best, key=lambda result: bool(result.stale)))
-    return [result for result in best if _source(result) == source]
+    """An export speaks for one build of each family: the present one, if any result is of that."""
+    current_first = sorted(best, key=lambda result: bool(result.stale))
+    first, source_hashes = current_first[0], dict[str, str]()
+    for result in current_first:
+        if result.generator == first.generator or bool(result.stale) == bool(first.stale):
+            source_hashes.setdefault(result.generator, result.study.source_hash)
+    build = {(generator, source_hash, first.study.dsl_version) for generator, source_hash in source_hashes.items()}
+    return [each for each in best if (each.generator, each.study.source_hash, each.study.dsl_version) in build]
+
+
+def _rivals(store: Store, best: Sequence[Result]) -> dict[Study, list[Result]]:
+    """The bests of the families that lost each problem. Their configs may still serve other shapes."""
+    several_sources = len({study.source_hash for study in studies(store)}) > 1
+    return rivals_among(store.bests(about([each.study.problem for each in best])) if several_sources else [], best)
 
 
 def _table(best: Sequence[Result], trials: Mapping[Study, list[Passed]], most_estimates: int | None) -> dict[str, Any]:
@@ -50,22 +60,38 @@ def _table(best: Sequence[Result], trials: Mapping[Study, list[Passed]], most_es
         speed = {"tflops": result.tflops and result.tflops / regret, "of_best": of_best}
         entries.append({"problem": result.study.problem.to_json(), "config": index, **speed})
     chosen = [{"config": json.loads(key), "kernel": None} for key in keys]
-    return {"spec": asdict(best[0].study.problem.spec), "configs": chosen, "default": 0, "shapes": entries}
+    return {"spec": best[0].study.problem.spec.to_json(), "configs": chosen, "default": 0, "shapes": entries}
+
+
+def _entries(arch: str, tables: Sequence[dict[str, Any]]) -> list[tuple[Variant, dict[str, Any]]]:
+    """Each config of an export's tables, as a variant and as its entry there."""
+    return [
+        (Variant(arch, Spec(**table["spec"]), entry["config"]), entry) for table in tables for entry in table["configs"]
+    ]
 
 
 def document(store: Store, best: Sequence[Result]) -> dict[str, Any]:
     first, by_spec = best[0], dict[Spec, list[Result]]()
     for result in best:
         by_spec.setdefault(result.study.problem.spec, []).append(result)
-    trials = passed(store, [result.study for result in best])
+    rivals = _rivals(store, best)
+    everyone = of_one_source([*best, *itertools.chain.from_iterable(rivals.values())])
+    of_study = passed(store, [result.study for result in everyone])
+    trials = {
+        study: [trial for each in (*(rival.study for rival in others), study) for trial in of_study.get(each, ())]
+        for study, others in rivals.items()
+    }
+    source_hashes = {result.generator: result.study.source_hash for result in everyone}
     most_estimates = _MOST_ESTIMATES // len(by_spec) if len(best) > _MANY_PROBLEMS else None
     with store.database.decoding():
         tables = [_table(results, trials, most_estimates) for results in by_spec.values()]
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": max(variant.format_version() for variant, _ in _entries(first.study.arch, tables)),
         **{name: getattr(first.study, name) for name in ("arch", "gpu", "driver", "family")},
-        **_source(first),
+        "source_hash": first.study.source_hash,
+        **({"source_hashes": source_hashes} if len(source_hashes) > 1 else {}),
+        "dsl_version": first.study.dsl_version,
         "fmhatune_version": fmhatune.__version__,
         "cpu": None,
         "evidence": first.evidence,
@@ -75,27 +101,34 @@ def document(store: Store, best: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def add_kernels(export: dict[str, Any], supply: Supply, path: Path) -> None:
+def _fetch(export: dict[str, Any], provider: KernelProvider, variant: Variant) -> Artifact:
+    """The variant's kernel. It is refused unless it is the code that the export's results were measured with."""
+    measured = export.get("source_hashes", {}).get(variant.generator, export["source_hash"])
+    for name, theirs, here in (
+        ("source_hash", measured, provider.source_hashes(variant.arch, variant.generator)),
+        ("dsl_version", export["dsl_version"], (provider.dsl_version,)),
+    ):
+        if theirs not in here:
+            advice = "give the --bundle that they were tuned from, or tune again"
+            raise UsageError(f"the results have {name} {theirs}, and the kernels at hand {here[0]}: {advice}")
+    if not provider.offers(variant):
+        raise UsageError(f"the bundle lacks a config for {variant.spec}: {config_key(variant.config)}")
+    if (artifact := provider.fetch(variant)).error:
+        raise UsageError(f"a kernel for {variant.spec} did not build: {artifact.error}")
+    return artifact
+
+
+def add_kernels(export: dict[str, Any], provider: KernelProvider, path: Path) -> None:
     """Puts the very code that was checked in a folder beside `path`. Named by its hash, it harms no earlier export."""
     require_writable(path)
     path = followed(path)
-    arch = supply.resolve_arch(export["arch"])
-    for name, here in (("source_hash", supply.source_hash(arch)), ("dsl_version", supply.dsl_version)):
-        if export[name] != here:
-            advice = "give the --bundle that they were tuned from, or tune again"
-            raise UsageError(f"the results have {name} {export[name]}, and the kernels at hand {here}: {advice}")
-    libraries = []
-    for table in export["tables"]:
-        for entry in table["configs"]:
-            variant = Variant(arch, Spec(**table["spec"]), entry["config"])
-            if not supply.offers(variant):
-                raise UsageError(f"the bundle lacks a config for {variant.spec}: {config_key(variant.config)}")
-            if (artifact := supply.fetch(variant)).error:
-                raise UsageError(f"a kernel for {variant.spec} did not build: {artifact.error}")
-            libraries.append((entry, artifact.folder / "kernel.so"))
-    for entry, library in libraries:
-        digest = sha256(library)
-        entry["kernel"] = {"file": f"{path.stem}.kernels/{digest[:32]}.so", "sha256": digest}
+    arch = provider.resolve_arch(export["arch"])
+    artifacts = [(_fetch(export, provider, variant), entry) for variant, entry in _entries(arch, export["tables"])]
+    for artifact, entry in artifacts:
+        library = artifact.folder / "kernel.so"
+        digest, signature = sha256(library), signature_to_json(artifact.signature)
+        entry["kernel"] = {"file": f"{path.stem}.kernels/{digest[:32]}.so", "sha256": digest, "signature": signature}
+        export["version"] = max(export["version"], artifact.variant.format_version(artifact.signature))
         with replacing(path.parent / entry["kernel"]["file"]) as scratch:
             shutil.copyfile(library, scratch)
     export["cpu"] = platform.machine()
@@ -125,7 +158,7 @@ def _loss(path: Path, export: dict[str, Any]) -> str | None:
         return (
             f"the old table is for another card or family ({', '.join(filter(None, [old.gpu, old.arch, old.family]))})"
         )
-    problems = {problem for kind in old.kinds.values() for problem in kind.winners}
+    problems = {problem for each in old.by_spec.values() for problem in each.winners}
     if dropped := problems - {Problem(**result["problem"]) for result in export["results"]}:
         return f"the new table drops {len(dropped)} of the {len(problems)} problem(s) of the old one"
     if old.cpu and old.cpu != export["cpu"]:

@@ -6,22 +6,26 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from fmhatune.catalog.families import ARCHS, current_family, families_of
+from fmhatune.catalog.space import complete, knobs_of
 from fmhatune.errors import UsageError
-from fmhatune.families import ARCHS, family_of
-from fmhatune.forecast import FAR, Tuned, anatomies, distance, forecast
-from fmhatune.paths import followed
-from fmhatune.space import complete, knobs_of
-from fmhatune_kernels.anatomy import Anatomy
-from fmhatune_kernels.family import Config, Family
+from fmhatune.estimate.forecast import FAR, Tuned, distance, forecast, kernel_costs
+from fmhatune.host.paths import followed
+from fmhatune_kernels.cost import KernelCost
+from fmhatune_kernels.family import Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import Signature, first_signature, signature_from_json
 
-FORMAT, VERSION = "fmhatune-configs", 1
+FORMAT, VERSION = "fmhatune-configs", 2
 
 
 class Choice(NamedTuple):
+    """One config of a table. The other fields are of its kernel, if the table carries that."""
+
     config: Config
-    library: Path | None
-    sha256: str | None
+    library: Path | None = None
+    sha256: str | None = None
+    signature: Signature = ()
 
 
 class _Choices(NamedTuple):
@@ -29,7 +33,7 @@ class _Choices(NamedTuple):
     default: Choice
     shapes: list[Tuned]
     winners: dict[Problem, Choice]
-    kernels: tuple[Anatomy, ...] | None
+    kernels: tuple[KernelCost, ...] | None
 
 
 def _safest(problem: Problem, near: list[Tuned]) -> int | None:
@@ -51,51 +55,58 @@ class Table:
     source_hash: str
     dsl_version: str
     cpu: str | None  # for which its kernels were built, if it has them
-    kinds: dict[Spec, _Choices]
+    by_spec: dict[Spec, _Choices]
 
     def choose(self, problem: Problem, sms: int | None = None) -> Choice | None:
-        """None for another kind of kernel. By default the card has as many `sms` as the estimate assumes."""
-        if (kind := self.kinds.get(problem.spec)) is None:
+        """The config for a problem, or None if the table lacks its spec. `sms` is by default the estimate's count."""
+        if (choices := self.by_spec.get(problem.spec)) is None:
             return None
-        if problem in kind.winners:
-            return kind.winners[problem]
-        near = sorted(kind.shapes, key=lambda shape: distance(problem, shape.problem))
-        if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]) or not kind.configs[1:]:
-            return kind.default
-        if kind.kernels:
-            times = forecast(problem, near, kind.kernels, sms)
-            return kind.configs[times.index(min(times))]
+        if problem in choices.winners:
+            return choices.winners[problem]
+        near = sorted(choices.shapes, key=lambda shape: distance(problem, shape.problem))
+        if (
+            not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR])
+            or not choices.configs[1:]
+        ):
+            return choices.default
+        if choices.kernels:
+            times = forecast(problem, near, choices.kernels, sms)
+            return choices.configs[times.index(min(times))]
         safest = _safest(problem, near)
-        return kind.winners[near[0].problem] if safest is None else kind.configs[safest]
+        return choices.winners[near[0].problem] if safest is None else choices.configs[safest]
 
     def choices(self) -> Iterable[Choice]:
-        return (choice for kind in self.kinds.values() for choice in kind.configs)
+        return (choice for choices in self.by_spec.values() for choice in choices.configs)
 
 
-def _choice(path: Path, entry: dict[str, Any]) -> Choice:
+def _choice(path: Path, spec: Spec, entry: dict[str, Any]) -> Choice:
     if (kernel := entry["kernel"]) is None:
-        return Choice(dict(entry["config"]), None, None)
+        return Choice(dict(entry["config"]))
     file = PurePosixPath(kernel["file"])
     if file.is_absolute() or ".." in file.parts:
         raise ValueError(f"the kernel {str(file)!r} does not lie beside it")
     library = path.absolute().parent / file
     if not library.exists():  # An export through a symbolic link puts the kernels beside the file that it names.
         library = followed(path).parent / file
-    return Choice(dict(entry["config"]), library, str(kernel["sha256"]))
+    signature = signature_from_json(kernel.get("signature"), spec)
+    if signature[: len(first_signature(spec))] != first_signature(spec):
+        raise ValueError(f"the signature of {str(file)!r} does not fit its spec")
+    return Choice(dict(entry["config"]), library, str(kernel["sha256"]), signature)
 
 
-def _fault(family: Family, spec: Spec, config: Config) -> str | None:
-    """Why the family cannot compile the config, if it cannot."""
+def _fault(arch: str, spec: Spec, config: Config) -> str | None:
+    """Why no built-in family can compile the config, if none can."""
     try:
-        complete(family, spec, config)
+        complete(families_of(arch), spec, config)
     except UsageError as error:
         return str(error)
     return None
 
 
-def _is_nonsense(family: Family, config: Config) -> bool:
+def _is_nonsense(arch: str, config: Config) -> bool:
     """Whether a value is one that no version of the family could have had, such as a tile of 0 keys or of "many"."""
-    for name, values in knobs_of(family).items():
+    own = (family for family in families_of(arch) if family.name == generator_of(config))
+    for name, values in (knob for family in own for knob in knobs_of(family).items()):
         value = config.get(name, values[0])
         if type(value) not in map(type, values):
             return True
@@ -111,16 +122,17 @@ def _require_possible(table: "Table") -> None:
     """
     if table.cpu or table.family or table.arch not in ARCHS:
         return
-    family = family_of(table.arch)
-    configs = [(spec, choice.config) for spec, kind in table.kinds.items() for choice in kind.configs]
-    faults = [(config, fault) for spec, config in configs if (fault := _fault(family, spec, config))]
+    current = current_family(table.arch, table.source_hash) is not None
+    configs = [(spec, choice.config) for spec, choices in table.by_spec.items() for choice in choices.configs]
+    faults = [(config, fault) for spec, config in configs if (fault := _fault(table.arch, spec, config))]
     for config, fault in faults:
-        if table.source_hash == family.source_hash or len(faults) == len(configs) or _is_nonsense(family, config):
+        if current or len(faults) == len(configs) or _is_nonsense(table.arch, config):
             raise UsageError(f"the export {table.path} has an impossible config: {fault}")
 
 
 def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choices:
-    configs = dict(enumerate(_choice(path, entry) for entry in table["configs"]))
+    spec = Spec(**table["spec"])
+    configs = dict(enumerate(_choice(path, spec, entry) for entry in table["configs"]))
     shapes = [
         Tuned(Problem(**shape["problem"]), [float(each or 0) for each in shape["of_best"]]) for shape in table["shapes"]
     ]
@@ -128,10 +140,7 @@ def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choi
         raise ValueError("a table needs shapes, each with a speed for every config")
     winners = {shape.problem: configs[entry["config"]] for shape, entry in zip(shapes, table["shapes"], strict=True)}
     knobs = [choice.config for choice in configs.values()]
-    spec = Spec(**table["spec"])
-    kernels = anatomies(export["arch"], export["source_hash"], spec, knobs)
-    if kernels and any(_fault(family_of(export["arch"]), spec, config) for config in knobs):
-        kernels = None  # The kernels that a table carries still run, but the estimate cannot speak for them.
+    kernels = kernel_costs(export["arch"], export["source_hash"], spec, knobs)
     return _Choices(list(configs.values()), configs[table["default"]], shapes, winners, kernels)
 
 
@@ -144,8 +153,8 @@ def read_table(path: Path, content: bytes | None = None) -> Table:
         if export["version"] > VERSION:
             raise UsageError(f"{path} is an export of version {export['version']}, from a newer fmhatune: upgrade")
         about = (export[name] for name in ("arch", "gpu", "family", "source_hash", "dsl_version", "cpu"))
-        kinds = {Spec(**table["spec"]): _choices(path, export, table) for table in export["tables"]}
-        table = Table(path, *about, kinds)  # type: ignore[call-arg]
+        by_spec = {Spec(**table["spec"]): _choices(path, export, table) for table in export["tables"]}
+        table = Table(path, *about, by_spec)  # type: ignore[call-arg]
         _require_possible(table)
         return table
     except UsageError:

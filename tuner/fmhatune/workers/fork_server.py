@@ -29,7 +29,7 @@ class WorkerLost(Exception):
         return WorkerLost, (self.status, str(self))
 
 
-class Nursery:
+class ForkServer:
     """Forks workers from a process that has imported `preload`. Safe to share between threads."""
 
     def __init__(self, preload: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
@@ -38,7 +38,7 @@ class Nursery:
         search_path = os.pathsep.join(filter(None, sys.path))
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fmhatune.workers.server", str(theirs.fileno()), *preload],
+                [sys.executable, "-P", "-m", "fmhatune.workers.processes", str(theirs.fileno()), *preload],
                 env={**os.environ, "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -79,13 +79,13 @@ class Nursery:
 
 
 class Worker:
-    def __init__(self, nursery: Nursery) -> None:
-        self._nursery = nursery
+    def __init__(self, fork_server: ForkServer) -> None:
+        self._fork_server = fork_server
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with theirs:
             self._connection = Connection(ours.detach())
-            self.pid = nursery.fork(theirs.fileno(), self._log.fileno())
+            self.pid = fork_server.fork(theirs.fileno(), self._log.fileno())
 
     @property
     def alive(self) -> bool:
@@ -117,7 +117,7 @@ class Worker:
         if not self.alive:
             return 0
         try:
-            return self._nursery.end(self.pid)
+            return self._fork_server.end(self.pid)
         except UsageError:  # Workers die with their nursery.
             return -signal.SIGKILL
         finally:

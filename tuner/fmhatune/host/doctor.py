@@ -4,13 +4,13 @@ import itertools
 import os
 from dataclasses import dataclass
 
-from fmhatune import machine
 from fmhatune.build import link
+from fmhatune.catalog.families import ARCHS
 from fmhatune.errors import UsageError
-from fmhatune.families import ARCHS
-from fmhatune.machine import installed
-from fmhatune.paths import cache_dir
-from fmhatune.workers.nursery import Nursery, WorkerLost
+from fmhatune.host import machine
+from fmhatune.host.machine import installed
+from fmhatune.host.paths import cache_dir
+from fmhatune.workers.fork_server import ForkServer, WorkerLost
 
 _OLDEST_DRIVER = 580  # for CUDA 13
 _EXTRAS = (
@@ -59,13 +59,13 @@ def _emulate() -> Ability:
 def _obstacle(card: machine.Card) -> str | None:
     if int(card.driver.partition(".")[0]) < _OLDEST_DRIVER:
         return f"driver {card.driver} is too old: CUDA 13 needs {_OLDEST_DRIVER} or later"
-    nursery = Nursery(env={"CUDA_VISIBLE_DEVICES": card.uuid})
+    fork_server = ForkServer(env={"CUDA_VISIBLE_DEVICES": card.uuid})
     try:
-        cuda = nursery.run(f"{__name__}:torch_cuda", timeout=120)
+        cuda = fork_server.run(f"{__name__}:torch_cuda", timeout=120)
     except WorkerLost as lost:
         return f"torch did not start: {lost}"
     finally:
-        nursery.close()
+        fork_server.close()
     return None if str(cuda).startswith("13") else f"torch {installed('torch')} has no CUDA 13: install a build with it"
 
 

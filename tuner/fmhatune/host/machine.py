@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fmhatune.catalog.families import ARCH_WITHOUT_GPU, ARCHS, families_in, family_of
 from fmhatune.errors import UsageError
-from fmhatune.families import ARCH_WITHOUT_GPU, ARCHS, family_in, family_of
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def gpu_arch() -> str | None:
 def resolve_arch(arch: str, family: Path | None = None) -> str:
     """A user's own generator decides it."""
     if family:
-        if arch not in ("auto", own := family_in(family).arch):
+        if arch not in ("auto", own := families_in(family)[0].arch):
             raise UsageError(f"{family} is for arch {own}, not {arch}")
         return own
     return family_of((gpu_arch() or ARCH_WITHOUT_GPU) if arch == "auto" else arch).arch

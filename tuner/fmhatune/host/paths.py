@@ -19,7 +19,7 @@ def cache_dir() -> Path:
 
 def shipped(folder: str) -> Path:
     """A folder at the top of the project. A wheel has its copy inside the package."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / "shipped" / folder if (package / "shipped").is_dir() else package.parents[1] / folder
 
 

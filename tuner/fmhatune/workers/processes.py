@@ -1,6 +1,6 @@
 """The nursery's own process: it imports the slow modules once, then forks a worker for each request.
 
-Run as `python -m fmhatune.workers.server FD MODULE...`. When the coordinator goes, however it goes, the socket
+Run as `python -m fmhatune.workers.processes FD MODULE...`. When the coordinator goes, however it goes, the socket
 closes and every worker is killed.
 """
 

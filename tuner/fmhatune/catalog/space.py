@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import getitem
+from typing import TypeVar
 
 from fmhatune.errors import UsageError
-from fmhatune_kernels.family import Config, Family, Illegal, Value
+from fmhatune_kernels.family import GENERATOR, Config, Family, Illegal, Value, generator_of
 from fmhatune_kernels.problem import Spec
 
 Point = tuple[Value, ...]
 Narrowing = Mapping[str, Sequence[object]]
+T = TypeVar("T")
 _TRUST = 40  # An estimate 2.5% worse makes a config less likely to be drawn by a factor of e.
 
 
@@ -58,9 +60,33 @@ def knobs_of(family: Family) -> dict[str, tuple[Value, ...]]:
     return {knob.name: knob.values for knob in family.knobs}
 
 
+def generators_for(families: Sequence[Family], spec: Spec) -> list[str]:
+    """The names of the families that serve the spec. If none does, the first's, which will say what it lacks."""
+    return [family.name for family in families if not family.lacks(spec)] or [families[0].name]
+
+
+def of_each_generator(
+    generators: Sequence[str], narrowing: Narrowing, make: Callable[[str, Narrowing], T]
+) -> Iterator[T]:
+    """What `make` gives for each generator that the narrowing allows, with the rest of the narrowing.
+
+    One that refuses it, say for a knob that it lacks, is left out. If all refuse, the first one's error is raised.
+    """
+    chosen = narrow({GENERATOR: tuple(generators)}, {GENERATOR: narrowing.get(GENERATOR, generators)})[GENERATOR]
+    rest, errors = {name: values for name, values in narrowing.items() if name != GENERATOR}, []
+    for generator in chosen:
+        try:
+            yield make(str(generator), rest)
+        except UsageError as error:
+            errors.append(error)
+    if len(errors) == len(chosen):
+        raise errors[0]
+
+
 def _require_support(family: Family, spec: Spec) -> None:
-    if spec.has_extras and not family.extras:
-        raise UsageError("the generator takes no window, soft cap or packed batch, unless it sets extras=True")
+    if lacking := family.lacks(spec):
+        advice = "list what it takes in its `features`, or set extras=True for window, softcap and varlen"
+        raise UsageError(f"the generator does not take {' or '.join(lacking)}: {advice}")
 
 
 @dataclass(frozen=True)
@@ -83,6 +109,10 @@ class Space:
             except Illegal as illegal:
                 space.rejected[illegal.reason] += 1
         return space
+
+    @property
+    def generator(self) -> str:
+        return generator_of(self.centre)
 
     def __len__(self) -> int:
         return len(self.points)
@@ -143,13 +173,11 @@ class Space:
         yield from (self.config(point) for point in turns if point is not None and point not in first)
 
 
-def complete(family: Family, spec: Spec, given: Mapping[str, object]) -> Config:
-    """The legal config with the given knobs that is most like the default."""
+def _complete(family: Family, spec: Spec, narrowing: Narrowing) -> Config:
     _require_support(family, spec)
-    narrowing = pin(given)
-    knobs = narrow(knobs_of(family), narrowing)
     default = family.default(spec)
-    config = {name: values[0] if name in given else default[name] for name, values in knobs.items()}
+    knobs = narrow(knobs_of(family), narrowing)
+    config = {name: values[0] if name in narrowing else default[name] for name, values in knobs.items()}
     try:
         family.plan(spec, config)
     except Illegal as illegal:
@@ -157,3 +185,25 @@ def complete(family: Family, spec: Spec, given: Mapping[str, object]) -> Config:
             raise UsageError(f"the config is illegal on {family.arch} at hd {spec.hd}: {illegal}") from None
         return space.default
     return config
+
+
+def complete(families: Sequence[Family], spec: Spec, given: Mapping[str, object]) -> Config:
+    """The legal config with the given knobs that is most like the default, of the first family that has one."""
+    by_name = {family.name: family for family in families}
+    generators = generators_for(families, spec)
+    return next(of_each_generator(generators, pin(given), lambda name, rest: _complete(by_name[name], spec, rest)))
+
+
+def is_legal(families: Sequence[Family], spec: Spec, config: Config) -> bool:
+    """Whether one of the families generates exactly this config for the spec."""
+    family = next((family for family in families if family.name == generator_of(config)), None)
+    if family is None or family.lacks(spec):
+        return False
+    knobs = knobs_of(family)
+    if config.keys() != knobs.keys() or any(config[name] not in knobs[name] for name in knobs):
+        return False
+    try:
+        family.plan(spec, config)
+    except Illegal:
+        return False
+    return True

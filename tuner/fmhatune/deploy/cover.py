@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fmhatune.forecast import Tuned, anatomies, forecast
+from fmhatune.estimate.forecast import Tuned, forecast, kernel_costs
 from fmhatune.records import Result, Study, config_key
 from fmhatune.store.listing import Passed
 from fmhatune_kernels.problem import Problem
@@ -67,7 +67,7 @@ def untuned(study: Study, shapes: Mapping[Problem, Regrets], most_estimates: int
     if most_estimates is not None:
         estimated_shapes = most_estimates // len(keys)
         count = min(count, max(estimated_shapes - len(shapes), estimated_shapes // (1 + _NEAR)))
-    if not (kernels := anatomies(study.arch, study.source_hash, study.problem.spec, list(map(json.loads, keys)))):
+    if not (kernels := kernel_costs(study.arch, study.source_hash, study.problem.spec, list(map(json.loads, keys)))):
         return []
     tuned = [Tuned(problem, [1 / shape.get(key, math.inf) for key in keys]) for problem, shape in shapes.items()]
     between = (problem for problem in _between(shapes, count) if problem not in shapes)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from fmhatune.records import Result
+from fmhatune_kernels.problem import FIELDS, Problem
 
-_ALWAYS = ("hd", "seq", "seq_k", "batch", "heads", "kv_heads", "dtype", "causal", "lse", "window", "softcap", "varlen")
-_ALWAYS_TOO = (
+_ALWAYS = (
     "arch",
     "gpu",
     "label",
@@ -21,16 +21,26 @@ _ALWAYS_TOO = (
 )
 
 
+def _cell(problem: Problem, name: str) -> Any:
+    """A field's value. A pair is text, as it is typed."""
+    value = problem.value_of(name)
+    return ",".join(map(str, value)) if isinstance(value, tuple) else value
+
+
 def flatten(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]:
-    """The column names, and a row for each result. Each knob is a column."""
+    """The column names, and a row for each result. Each knob is a column, as is each later field that is in use."""
+    problems = {result.study.problem for result in results}
+    in_use = {name for problem in problems for name in problem.to_json()}
+    problem_columns = [name for name, declared in FIELDS.items() if not declared.later or name in in_use]
     rows = []
     for result in results:
         row = result.to_json()
         nested = [row.pop(name) for name in ("problem", "config", "resources")]
-        nested[0]["window"] = result.study.problem.words().get("window")
+        problem = result.study.problem
+        nested[0] = {name: _cell(problem, name) for name in problem_columns}
         final = row.pop("final") or {}
         rows.append({**nested[0], **row, **nested[1], **nested[2], "finalist": result.finalist, **final})
-    return list(dict.fromkeys([*_ALWAYS, *_ALWAYS_TOO, *(name for row in rows for name in row)])), rows
+    return list(dict.fromkeys([*problem_columns, *_ALWAYS, *(name for row in rows for name in row)])), rows
 
 
 def _inert(value: Any) -> Any:

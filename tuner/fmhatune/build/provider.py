@@ -1,0 +1,92 @@
+"""Where compiled variants come from. The search cannot tell a compiler from a bundle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fmhatune.build.artifact import Artifact
+from fmhatune.catalog.space import Narrowing, Space, of_each_generator, pin
+from fmhatune.errors import UsageError
+from fmhatune.records import Variant
+from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family
+from fmhatune_kernels.problem import Problem, Spec
+
+
+class KernelProvider(ABC):
+    """Provides the kernels of one or more competing families, each of which it knows by its generator's name."""
+
+    dsl_version: str
+    jobs: int  # how many threads may usefully call `fetch` at once
+    compiles: bool  # whether `fetch` can be slow
+    family_name: str | None  # that of a user's own file
+
+    @abstractmethod
+    def resolve_arch(self, arch: str) -> str: ...
+
+    @abstractmethod
+    def generators(self, arch: str, spec: Spec) -> list[str]:
+        """The names of the families that serve the spec. If none does, that of one which can say why."""
+
+    @abstractmethod
+    def family(self, arch: str, generator: str = FIRST_GENERATOR) -> Family | None:
+        """The family, if its present source is the one that the variants come from."""
+
+    @abstractmethod
+    def source_hashes(self, arch: str, generator: str = FIRST_GENERATOR) -> tuple[str, ...]:
+        """The source hash of the family's new results, and after it any others that stand for the same code."""
+
+    @abstractmethod
+    def space_of(self, arch: str, spec: Spec, generator: str, narrowing: Narrowing) -> Space:
+        """One family's variants that can be had. Raises if there is none."""
+
+    @abstractmethod
+    def offers(self, variant: Variant) -> bool: ...
+
+    @abstractmethod
+    def fetch(self, variant: Variant) -> Artifact: ...
+
+    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
+        """The folder of FlashAttention-4's kernel, if it can be had."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Ends its workers, if it has any."""
+
+    def spaces(self, arch: str, spec: Spec, narrowing: Narrowing, given: Mapping[str, object] | None) -> list[Space]:
+        """The variants of each family that has those knobs. A `given` config pins all that `narrowing` does not."""
+        if given is not None:
+            narrowing = {**pin(self.complete(arch, spec, given)), **narrowing}
+        generators = self.generators(arch, spec)
+        return list(of_each_generator(generators, narrowing, lambda *chosen: self.space_of(arch, spec, *chosen)))
+
+    def space(self, arch: str, spec: Spec, narrowing: Narrowing) -> Space:
+        """The variants of the first family that has those knobs."""
+        generators = self.generators(arch, spec)
+        return next(of_each_generator(generators, narrowing, lambda *chosen: self.space_of(arch, spec, *chosen)))
+
+    def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
+        """The variant that can be had with the given knobs and is most like the default."""
+        return self.space(arch, spec, pin(given)).default
+
+
+def open_provider(
+    bundle: Path | str | None = None, jobs: int | None = None, family: Path | str | None = None
+) -> KernelProvider:
+    if bundle is not None and family is not None:
+        raise UsageError("a bundle already holds its kernels: give --family to `tune build`, and --bundle alone here")
+    if bundle is not None:
+        from fmhatune.build.bundle import Bundle
+
+        return Bundle(Path(bundle))
+    from fmhatune.build.compiler import Compiler
+
+    return Compiler(jobs, None if family is None else Path(family))
+
+
+def fetch_all(provider: KernelProvider, variants: Sequence[Variant]) -> Iterator[Artifact]:
+    threads = ThreadPoolExecutor(provider.jobs)
+    try:
+        yield from threads.map(provider.fetch, variants)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,77 @@
+"""The kernel families: those built in for each architecture, and those in a user's file."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from fmhatune.errors import UsageError
+from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Family
+
+ARCHS = ("sm90", "sm100")
+ARCH_WITHOUT_GPU = "sm100"
+
+
+def families_of(arch: str, file: Path | None = None) -> tuple[Family, ...]:
+    """An architecture's built-in families, or with `file` the user's in their place. They compete on a problem."""
+    if file:
+        return families_in(file)
+    if arch not in ARCHS:
+        raise UsageError(f"arch {arch!r} is not supported: use auto, {' or '.join(ARCHS)}")
+    families: tuple[Family, ...] = importlib.import_module(f"fmhatune_kernels.{arch}").FAMILIES
+    return families
+
+
+def family_of(arch: str, generator: str = FIRST_GENERATOR, file: Path | None = None) -> Family:
+    families = {family.name: family for family in families_of(arch, file)}
+    if generator not in families:
+        raise UsageError(f"{GENERATOR} has no value {generator!r}: use {', '.join(families)}")
+    return families[generator]
+
+
+def current_family(arch: str, source_hash: str) -> Family | None:
+    """The built-in family that generates the code with that source hash, if one still does."""
+    families = families_of(arch) if arch in ARCHS else ()
+    return next((family for family in families if family.source_hash == source_hash), None)
+
+
+def _load(path: Path) -> object:
+    """Runs a user's file. Its folder goes on the search path, as a script's does, so that it may import others."""
+    spec = importlib.util.spec_from_file_location(f"fmhatune_family_{path.stem}", path)
+    if not (spec and spec.loader and path.is_file()):
+        raise UsageError(f"--family takes a Python file, and {path} is none")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+    return getattr(module, "FAMILIES", None) or (getattr(module, "FAMILY", None),)
+
+
+def _check(path: Path, families: Sequence[Family]) -> None:
+    for family in families:
+        if family.arch not in ARCHS or family.arch != families[0].arch:
+            raise UsageError(f"{path} is for arch {family.arch!r}: use {' or '.join(ARCHS)}, and only one of them")
+        if not family.knobs or not all(knob.values for knob in family.knobs):
+            raise UsageError(f"{path} needs at least one knob, and each knob a value")
+    names = [family.name for family in families]
+    if names[0] != FIRST_GENERATOR or len(set(names)) < len(names):
+        raise UsageError(f"in {path}, each family but the first needs a knob {GENERATOR!r} with a name of its own")
+
+
+@cache
+def _families_in(path: Path) -> tuple[Family, ...]:
+    loaded = _load(path)
+    if not (isinstance(loaded, tuple | list) and all(isinstance(family, Family) for family in loaded)):
+        raise UsageError(f"{path} must set FAMILY to a fmhatune_kernels.family.Family, or FAMILIES to several")
+    _check(path, loaded)
+    return tuple(replace(family, sources=tuple(dict.fromkeys((*family.sources, path)))) for family in loaded)
+
+
+def families_in(path: Path) -> tuple[Family, ...]:
+    """A user's own generators. The file counts among their sources, whether it says so or not."""
+    return _families_in(path.resolve())

@@ -1,0 +1,1 @@
+"""Tables to deploy: choosing their configs, writing them, and reading them again."""

@@ -1,0 +1,1 @@
+"""Quick arithmetic on a plan, for ordering configs. None of it is a measurement."""

@@ -1,0 +1,1 @@
+"""This machine: its GPUs, its packages and its files."""
