@@ -49,6 +49,8 @@ class Spec:
     window: bool = False
     softcap: bool = False
     varlen: bool = False
+    sinks: bool = False
+    hd_v: int | None = None  # None if it equals `hd`
 
     @property
     def operation(self) -> str:
@@ -57,7 +59,7 @@ class Spec:
 
     @property
     def head_size_v(self) -> int:
-        return self.hd
+        return self.hd_v or self.hd
 
     @property
     def features(self) -> list[str]:
@@ -100,7 +102,7 @@ def _keys_before(rows: int, first: int, keys: int) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and values.
+    """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and their values.
 
     Masks align to the bottom right: the last query faces the last key. In a `window`, a query sees the key that it
     faces, and so many to the left and the right of it. With `varlen` the batch is packed, and has the `lengths`.
@@ -118,6 +120,8 @@ class Problem:
     window: Window | None = declare("window", "Keys seen on each side. -1 is no limit.", None)
     softcap: float | None = declare("cap", "Cap each score s to X tanh(s / X).", None)
     varlen: bool = declare("flag", "A packed batch, of lengths up to seq.", False)
+    sinks: bool = declare("flag", "A logit for each head that joins the softmax and has no value.", False, later=True)
+    hd_v: int | None = declare("head_size", "The head size of V and O. Default: hd.", None, later=True, follows="hd")
 
     def __post_init__(self) -> None:
         for name, declared in FIELDS.items():

@@ -77,7 +77,8 @@ def first_signature(spec: Spec) -> Signature:
 
 def forward_signature(spec: Spec) -> Signature:
     """The forward kernel's arguments today. A feature that needs one more appends it here."""
-    return first_signature(spec)
+    sinks = (Argument("sinks", "input", "float32", ("heads",)),) if spec.sinks else ()
+    return (*first_signature(spec), *sinks)
 
 
 _BY_OPERATION = {"forward": forward_signature}

@@ -8,12 +8,13 @@
 The second form is that of a kernel with a window, a soft cap or a packed batch. It ignores the arguments of those
 that it lacks. The arguments of later features, and then the family's workspace, stand just before the stream.
 
-Q, K, V and O are (batch, seq, heads, hd) with any strides that TMA can follow: the last is 1, and the others and the
-address are multiples of 16 bytes. LSE is float32 (batch, heads, seq), and is not touched when `store_lse` is 0.
+Q and K are (batch, seq, heads, hd), and V and O end in `head_size_v`. They have any strides that TMA can follow: the
+last is 1, and the others and the address are multiples of 16 bytes. LSE is float32 (batch, heads, seq), and is not
+touched when `store_lse` is 0.
 `scale` is positive. The kernel runs on the stream that tvm-ffi holds as current, which is torch's.
 
 `left` and `right` are the window's, from 0 to 2^29. A packed batch has a batch of 1, and int32 `starts` with each
-sequence's first row and then the last one's end. Other kernels get None for those.
+sequence's first row and then the last one's end. Other kernels get None for those. `sinks` is float32 (heads,).
 """
 
 import inspect

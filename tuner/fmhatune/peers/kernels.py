@@ -26,8 +26,8 @@ class TorchPeer:
         self.sm_count = device_sm_count()
 
     def __call__(self, call: Call) -> dict[str, torch.Tensor]:
-        if self._spec.has_extras:
-            raise NotImplementedError("torch's SDPA takes no window, soft cap or packed batch")
+        if lacking := [name for name in self._spec.features if name != "hd_v"]:
+            raise NotImplementedError(f"torch's SDPA takes no {' or '.join(lacking)}")
         q, k, v = (call[name].transpose(1, 2) for name in "qkv")
         seq, seq_k = q.shape[2], k.shape[2]
         # torch's own causal mask aligns to the top left, and it serves the other with kernels that are not cuDNN's.

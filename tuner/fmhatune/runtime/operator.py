@@ -21,7 +21,7 @@ Answer = Any  # O, or (O, LSE)
 _LIBRARY = torch.library.Library("fmhatune", "DEF")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
     "attention(Tensor q, Tensor k, Tensor v, Tensor[] starts, bool causal, float? scale, int[]? window,"
-    " float? softcap, bool lse, SymInt[]? packing, str source) -> (Tensor, Tensor)"
+    " float? softcap, bool lse, SymInt[]? packing, str source, Tensor? sinks=None) -> (Tensor, Tensor)"
 )
 
 
@@ -37,9 +37,11 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options
 
 
 def _real(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    *fields, source = rest
+    fields, (source, *sinks) = rest[: len(Options._fields)], rest[len(Options._fields) :]
+    vectors = dict(zip(("starts_q", "starts_k"), starts, strict=False))
+    vectors |= {"sinks": each for each in sinks if each is not None}
     options = Options._make(tuple(value) if isinstance(value, list) else value for value in fields)
-    o, lse = _launch(q, k, v, dict(zip(("starts_q", "starts_k"), starts, strict=False)), options, source)
+    o, lse = _launch(q, k, v, vectors, options, source)
     return o, lse if options.lse else q.new_empty(0, dtype=torch.float32)
 
 
@@ -59,8 +61,8 @@ def _run(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options: O
     starts = [vectors["starts_q"], vectors["starts_k"]] if options.packing else []
     causal, scale = checked_flag("causal", options.causal), arguments.checked_scale(options.scale)
     window, softcap = checked_window(options.window, causal), checked_softcap(options.softcap)
-    lse, packing = bool(options.lse), options.packing
-    return torch.ops.fmhatune.attention(q, k, v, starts, causal, scale, window, softcap, lse, packing, source)
+    checked = Options(causal, scale, window, softcap, bool(options.lse), options.packing)
+    return torch.ops.fmhatune.attention(q, k, v, starts, *checked, source, vectors.get("sinks"))
 
 
 class Attention:
@@ -80,21 +82,25 @@ class Attention:
         softcap: float | None = None,
         return_lse: bool = False,
         config: Any = None,
+        *,
+        sinks: Tensor | None = None,
         **others: Any,
     ) -> Answer:
         """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and values.
 
         The causal mask and the (left, right) window align to the bottom right. The LSE is float32 (batch, heads, seq).
-        `config` is a dict of knobs, or the path of an export.
+        V may have another head size, which O then has too. `sinks` has a logit for each head, which joins the softmax
+        and has no value. `config` is a dict of knobs, or the path of an export.
         """
         source = self._source if config is None else sources.name_of(config)
         window = tuple(window) if type(window) is list else window
         if others:
             arguments.refuse(others)
         key = (causal, scale, window, softcap, return_lse, None, source)  # as `_launch` makes it, but quicker
-        if not (outputs := may_skip_dispatcher(q) and planned.repeat((q, k, v), (), key)):
+        if not (outputs := sinks is None and may_skip_dispatcher(q) and planned.repeat((q, k, v), (), key)):
             arguments.require_tensors(q, k, v)
-            outputs = _run(q, k, v, {}, Options(causal, scale, window, softcap, return_lse), source)
+            vectors = {} if sinks is None else {"sinks": arguments.checked_sinks(sinks, q)}
+            outputs = _run(q, k, v, vectors, Options(causal, scale, window, softcap, return_lse), source)
         return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
     def varlen(
@@ -112,6 +118,8 @@ class Attention:
         softcap: float | None = None,
         return_lse: bool = False,
         config: Any = None,
+        *,
+        sinks: Tensor | None = None,
         **others: Any,
     ) -> Answer:
         """Attention within each sequence of a packed batch of (total, heads, hd). The LSE is (heads, total).
@@ -123,6 +131,8 @@ class Attention:
         arguments.refuse(others)
         packing = arguments.packing_of(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
         vectors = {"starts_q": cu_seqlens_q.int().contiguous(), "starts_k": cu_seqlens_k.int().contiguous()}
+        if sinks is not None:
+            vectors["sinks"] = arguments.checked_sinks(sinks, q)
         window = tuple(window) if type(window) is list else window
         options = Options(causal, scale, window, softcap, return_lse, packing)
         source = self._source if config is None else sources.name_of(config)

@@ -12,6 +12,7 @@ from fmhatune_kernels.declaration import checked_flag
 from fmhatune_kernels.problem import Problem
 
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_NO_BACKWARD = "an input needs gradients, and there is no backward pass: call it under torch.no_grad()"
 _NOT_YET = {
     "dropout": "dropout",
     "dropout_p": "dropout",
@@ -51,7 +52,7 @@ def require_tensors(q: Any, k: Any, v: Any, packed: bool = False) -> None:
     if not (tensors and q.ndim == k.ndim == v.ndim == 4 - packed):
         raise ValueError(f"q, k and v must be tensors of ({'total' if packed else 'batch, seq'}, heads, hd)")
     if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        raise ValueError("an input needs gradients, and there is no backward pass: call it under torch.no_grad()")
+        raise ValueError(_NO_BACKWARD)
 
 
 def packing_of(q: torch.Tensor, starts_q: Any, starts_k: Any, max_q: Any, max_k: Any) -> tuple[int, int, int]:
@@ -65,6 +66,18 @@ def packing_of(q: torch.Tensor, starts_q: Any, starts_k: Any, max_q: Any, max_k:
     if not (whole and max_q >= 0 and max_k >= 0):
         raise ValueError("max_seqlen_q and max_seqlen_k must be ints of 0 or more")
     return starts_q.shape[0] - 1, max_q, max_k
+
+
+def checked_sinks(sinks: Any, q: torch.Tensor) -> torch.Tensor:
+    """The sinks as a kernel takes them, in float32. A model may keep them in any float type."""
+    heads = q.shape[-2]
+    if not (isinstance(sinks, torch.Tensor) and sinks.is_floating_point() and sinks.shape == (heads,)):
+        raise ValueError(f"sinks must be a float tensor of ({heads},), with a logit for each head of q")
+    if sinks.device != q.device:
+        raise ValueError(f"sinks must be on the device of q, {q.device}, and not on {sinks.device}")
+    if sinks.requires_grad and torch.is_grad_enabled():
+        raise ValueError(_NO_BACKWARD)
+    return sinks.detach().float().contiguous()
 
 
 def checked_scale(scale: Any) -> float | None:
@@ -86,7 +99,7 @@ def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}")
     (batch, seq, heads, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
-    if not k.shape == v.shape == (batch, seq_k, kv_heads, hd):
+    if not (k.shape == (batch, seq_k, kv_heads, hd) and v.shape[:3] == k.shape[:3]):
         raise ValueError(f"the shapes do not agree: q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}")
     causal = checked_flag("causal", options.causal)
     checked_scale(options.scale)
@@ -109,6 +122,8 @@ def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
         window=window,
         softcap=options.softcap,
         varlen=bool(options.packing),
+        sinks="sinks" in inputs,
+        hd_v=v.shape[3],
     )
 
 
@@ -130,4 +145,6 @@ def settle_if_empty(call: Call) -> bool:
     if empty := no_sequence or not (call["q"].numel() and call["k"].numel()):
         call["o"].zero_()
         call["lse"].fill_(-math.inf)
+        if "sinks" in call and call["store_lse"]:
+            call["lse"].copy_(call["sinks"][:, None])
     return empty

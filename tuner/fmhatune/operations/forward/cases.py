@@ -1,5 +1,6 @@
 """The inputs on which the gate tries a forward kernel."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +12,21 @@ from fmhatune.operations.operation import Case
 from fmhatune_kernels.problem import Problem, Spec, Window
 
 _SMEM_BYTES, _WIDEST_TILE = 232_448, 256
+_EXTREME_SINKS = [3.0, -math.inf, 50_000.0, -50_000.0]  # among the scores, absent, over them all and under them all
 
 
 def problem_for(spec: Spec, seq: int, seq_k: int, window: Window, softcap: float) -> Problem:
     """A problem of one head that the spec's kernels take. It has the window and the cap only if the spec does."""
     extras = (window if spec.window else None, softcap if spec.softcap else None, spec.varlen)
-    return Problem(spec.hd, seq, seq_k, 1, 1, 1, spec.dtype, spec.causal, True, *extras)
+    later = {name: getattr(spec, name) for name in spec.later_features}
+    return Problem(spec.hd, seq, seq_k, 1, 1, 1, spec.dtype, spec.causal, True, *extras, **later)
 
 
 def hard_cases(spec: Spec) -> list[Case]:
     """Cases that are small enough for the emulator. No length is a multiple of a tile."""
     # More keys than shared memory can hold, so that the deepest pipeline wraps within a tile.
-    wrapping = _SMEM_BYTES // (4 * spec.usual_hd) + _WIDEST_TILE + 7
+    narrower = replace(spec, hd=min(spec.hd, spec.head_size_v))
+    wrapping = _SMEM_BYTES // (4 * narrower.usual_hd) + _WIDEST_TILE + 7
     grouped = replace(problem_for(spec, 77, 141, (37, 5), 1.5), batch=2, heads=4, kv_heads=2)
     cases = [
         Case("long and ragged", problem_for(spec, 269, wrapping, (wrapping - 150, 40), 3.0), sm_count=2),
@@ -33,6 +37,9 @@ def hard_cases(spec: Spec) -> list[Case]:
     ]
     if spec.window:
         cases.append(Case("a window of one key", problem_for(spec, 300, 901, (0, 0), 3.0), sm_count=2))
+    if spec.sinks:
+        each_head = replace(problem_for(spec, 150, 140, (60, 3), 5.0), heads=len(_EXTREME_SINKS))
+        cases.append(Case("extreme sinks", each_head, sm_count=2, extreme=True, scale=0.125))
     if spec.varlen:
         # More sequences than a warp has lanes, so that finding a tile's takes two rounds.
         packing = ((0, 0), (263, 131), (5, 0), (0, 9), (65, 300), *((n % 3, n % 4) for n in range(30)), (0, 0))
@@ -56,6 +63,10 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
     }
     if case.extreme:
         _make_extreme(inputs["q"].round_(), inputs["k"].round_())
+    if problem.sinks:
+        # A sink near the logarithm of the number of keys takes a fair share of a row.
+        sinks = math.log(problem.seq_k) + torch.randn(problem.heads, generator=generator, device=device)
+        inputs["sinks"] = sinks.new_tensor(_EXTREME_SINKS * problem.heads)[: problem.heads] if case.extreme else sinks
     for name, starts in zip(("starts_q", "starts_k"), case.starts, strict=False):
         inputs[name] = torch.tensor(starts, dtype=torch.int32, device=device)
     return {**inputs, **scalars_of(problem, case.scale), "sm_count": case.sm_count}

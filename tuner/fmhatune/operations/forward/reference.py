@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -10,6 +11,8 @@ from fmhatune.operations.operation import Case
 
 _CHUNK_SCORES = 2**26
 _FLOAT64_UP_TO = 2**24  # scores
+# A sink far over a row's scores makes its O vanish. A GPU's exp2 gives 0 below 2^-126, so a row may err by this.
+_FLUSHED = 2.0**-116
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,14 @@ def reference(
     chunk_scores: int = _CHUNK_SCORES,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> Reference:
     (batch, seq, heads, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
     o = q.new_zeros((batch, seq, heads, v.shape[-1]), dtype=precision)
     lse = q.new_full((batch, heads, seq), -torch.inf, dtype=precision)
     plain_error = q.new_zeros((batch, seq, heads), dtype=precision)
+    if sinks is not None:
+        lse.copy_(sinks[:, None])
     if not (seq and seq_k):
         return Reference(o, lse, plain_error)
     left, right = window or (-1, -1)
@@ -66,11 +72,18 @@ def reference(
         p = scores.sub_(row_max).exp_()
         row_sum = p.sum(-1, keepdim=True)
         divisor = row_sum.clamp(min=1)  # Only a row that sees no key has less.
+        row_lse = row_max + row_sum.log()
+        if sinks is not None:
+            sink = sinks[h, None, None].to(precision)
+            divisor = divisor + (sink - row_max).exp()
+            row_lse = torch.logaddexp(row_lse, sink)
         exact = p @ values / divisor
         plain = (p.to(q.dtype).to(precision) @ values / divisor).to(q.dtype)
         o[b, rows, h] = exact.transpose(1, 2)
-        lse[b, h, rows] = (row_max + row_sum.log()).squeeze(-1)
+        lse[b, h, rows] = row_lse.squeeze(-1)
         plain_error[b, rows, h] = (plain - exact).norm(dim=-1).transpose(1, 2)
+    if sinks is not None:
+        plain_error.clamp_(min=_FLUSHED)
     return Reference(o, lse, plain_error)
 
 
@@ -86,8 +99,8 @@ def right_answer(case: Case, call: Call) -> Reference:
     precision = torch.float64 if small else torch.float32
 
     def answer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
-        scale, window, softcap = call["scale"], problem.window, problem.softcap
-        return reference(q, k, v, problem.causal, scale, precision, window=window, softcap=softcap)
+        features: dict[str, Any] = {"window": problem.window, "softcap": problem.softcap, "sinks": call.get("sinks")}
+        return reference(q, k, v, problem.causal, call["scale"], precision, **features)
 
     if not problem.varlen:
         return answer(call["q"], call["k"], call["v"])
