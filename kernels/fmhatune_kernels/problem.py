@@ -5,8 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from fmhatune_kernels.declaration import (
+    HEAD_SIZE_STEP,
+    MAX_HEAD_SIZE,
     MAX_LENGTH,
+    SOFTCAP_RANGE,
     Window,
+    checked_softcap,
+    checked_window,
     declarations,
     declare,
 )

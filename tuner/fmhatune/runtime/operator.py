@@ -37,9 +37,10 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options
 
 
 def _real(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    fields, (source, *sinks) = rest[: len(Options._fields)], rest[len(Options._fields) :]
+    *fields, source = rest[: len(Options._fields) + 1]
     vectors = dict(zip(("starts_q", "starts_k"), starts, strict=False))
-    vectors |= {"sinks": each for each in sinks if each is not None}
+    if isinstance(rest[-1], Tensor):  # The dispatcher leaves out a last argument that has its default.
+        vectors["sinks"] = rest[-1]
     options = Options._make(tuple(value) if isinstance(value, list) else value for value in fields)
     o, lse = _launch(q, k, v, vectors, options, source)
     return o, lse if options.lse else q.new_empty(0, dtype=torch.float32)
@@ -82,7 +83,6 @@ class Attention:
         softcap: float | None = None,
         return_lse: bool = False,
         config: Any = None,
-        *,
         sinks: Tensor | None = None,
         **others: Any,
     ) -> Answer:
@@ -118,7 +118,6 @@ class Attention:
         softcap: float | None = None,
         return_lse: bool = False,
         config: Any = None,
-        *,
         sinks: Tensor | None = None,
         **others: Any,
     ) -> Answer:
