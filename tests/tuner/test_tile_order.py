@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fmhatune.estimate.work_distribution import loads
+from fmhatune.estimate.work_distribution import work_distribution
 from fmhatune_kernels.device.tile_order import TileOrder, scheduler_params
 from fmhatune_kernels.problem import Problem
 
@@ -54,4 +54,6 @@ def test_the_estimate_gives_each_cluster_the_steps_of_its_own_work_tiles():
         before_diagonal = (problem.seq_k - problem.seq) // TILE
         work = work_of_each_cluster(problem, sms, balanced=True, persistent=True)
         steps = [sum(before_diagonal + tile + 1 for _, tile in own) for own in work]
-        assert loads(problem, TILE, TILE, sms, 1, True)[0, :, 0].tolist() == steps + [0] * (sms - len(work)), problem
+        assert work_distribution(problem, TILE, TILE, sms, 1, True)[0, :, 0].tolist() == steps + [0] * (
+            sms - len(work)
+        ), problem

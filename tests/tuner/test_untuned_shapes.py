@@ -10,7 +10,7 @@ from fmhatune.catalog.suites import SUITES
 from fmhatune.deploy.cover import cover, regrets
 from fmhatune.estimate.analytic import Constants, estimated_tflops, seconds
 from fmhatune.estimate.forecast import Tuned, forecast
-from fmhatune.estimate.work_distribution import loads
+from fmhatune.estimate.work_distribution import work_distribution
 from fmhatune.records import Standing
 from fmhatune.store.listing import passed
 from fmhatune.store.results import Store
@@ -46,11 +46,11 @@ def test_the_all_rounder_gives_way_when_the_specialists_need_every_place():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_loads_add_up_to_the_problem(seed):
+def test_the_work_distribution_adds_up_to_the_problem(seed):
     chance = random.Random(seed)
     tiles, heads, per_sm = chance.randint(1, 200), chance.randint(1, 70), chance.randint(1, 2)
     problem = Problem.of(64, 128 * tiles, batch=1, heads=heads, causal=True)
-    steps, _, count, _ = loads(problem, 128, 64, chance.choice([3, 66, 132]), per_sm, True).sum(axis=(0, 1))
+    steps, _, count, _ = work_distribution(problem, 128, 64, chance.choice([3, 66, 132]), per_sm, True).sum(axis=(0, 1))
     assert count == pytest.approx(heads * tiles)
     assert steps == pytest.approx(heads * tiles * (tiles + 1), rel=0.01)  # A very long run of tiles is averaged.
 
@@ -58,14 +58,14 @@ def test_the_loads_add_up_to_the_problem(seed):
 @pytest.mark.parametrize("span", [128, 192])
 def test_no_length_leaves_many_sms_idle(span):
     for seq in range(512, 32768, 131):
-        steps = loads(llama(seq), span, 64, 132, 1, True)[..., 0]
+        steps = work_distribution(llama(seq), span, 64, 132, 1, True)[..., 0]
         assert steps.max() <= 1.2 * max(steps.mean(), math.ceil(seq / 64))
 
 
 def test_blocks_that_share_an_sm_unevenly_do_best_if_the_first_has_more_to_do():
     kernel = FAMILY.cost_of(LLAMA.spec, SMALL)
     for seq, first_has_more in ((704, True), (1024, False)):
-        first, second = loads(llama(seq), 64, 64, 132, kernel.blocks_per_sm, True)[..., 0].max(axis=1)
+        first, second = work_distribution(llama(seq), 64, 64, 132, kernel.blocks_per_sm, True)[..., 0].max(axis=1)
         uneven, even = (seconds(llama(seq), kernel, k=Constants(favour=favour)) for favour in (1.1, 1))
         assert (first > second, uneven < even) == (first_has_more, first_has_more)
 
@@ -79,8 +79,8 @@ def test_a_short_last_tile_favours_tma_only_where_it_is_a_blocks_only_tile():
 
 def test_a_brief_tile_waits_for_the_next_q_unless_it_is_a_blocks_last():
     problem = Problem.of(128, 512, batch=1, heads=1, causal=True)  # tiles of 4, 3, 2 and 1 steps
-    assert loads(problem, 128, 128, 1, 1, True)[0, 0, 0] == 4 + 3 + 2 + 1
-    assert loads(problem, 128, 128, 1, 1, True, least=3)[0, 0, 0] == 4 + 3 + 3 + 1
+    assert work_distribution(problem, 128, 128, 1, 1, True)[0, 0, 0] == 4 + 3 + 2 + 1
+    assert work_distribution(problem, 128, 128, 1, 1, True, least=3)[0, 0, 0] == 4 + 3 + 3 + 1
 
 
 def test_a_shape_with_many_more_heads_says_less_than_one_of_another_length():

@@ -18,7 +18,7 @@ TIMINGS = ("sustained", "rested")
 
 
 def new_id() -> str:
-    """Random, so that databases from different machines merge with no clash."""
+    """A row's id. It is random, so that databases from different machines merge with no clash."""
     return uuid.uuid4().hex[:20]
 
 
@@ -53,7 +53,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Resources:
-    """Registers and spills are read from the binary, so a failed build has none."""
+    """What a kernel takes of an SM. Registers and spills are read from the binary, so a failed build has none."""
 
     smem_bytes: int
     tmem_columns: int
@@ -154,7 +154,10 @@ class Result:
 
     @property
     def rank(self) -> tuple[int, float]:
-        """Lower is better, within a study. A lucky trial never outranks a time that a final race confirmed."""
+        """A key that sorts a study's results, the best first.
+
+        A lucky trial never outranks a time that a final race confirmed.
+        """
         if self.status != "ok":
             return 3, 0.0
         if self.time_us is None:

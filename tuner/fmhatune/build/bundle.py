@@ -49,7 +49,10 @@ def write_bundle(
     fa4: Fa4Folders | None = None,
     problems: Iterable[Problem] = (),
 ) -> None:
-    """`problems` are those that it was built for, though its kernels serve any of the same head size, type and mask."""
+    """Writes the artifacts as one bundle.
+
+    `problems` are those that it was built for; its kernels serve any of the same spec.
+    """
     kernels, fa4 = list({artifact.folder: artifact for artifact in artifacts}.values()), fa4 or {}
     # Like files go together, which compresses better.
     files = [kernel.folder / name for name in FILES for kernel in kernels if not kernel.error]
@@ -102,7 +105,10 @@ def _read_manifest(path: Path, tar: tarfile.TarFile) -> dict[str, Any]:
 
 
 def _extract(tar: tarfile.TarFile, stream: lzma.LZMAFile, hashes: Mapping[str, str], into: Path) -> None:
-    """No member is extracted by its own say: its name must be of our form, and its bytes those promised."""
+    """Extracts the members that the manifest lists.
+
+    Each must have a name of our form, and the bytes that its hash promises.
+    """
     missing = set(hashes)
     while member := tar.next():
         if member.name not in missing or not _MEMBER.fullmatch(member.name):
@@ -197,7 +203,10 @@ class Bundle(KernelProvider):
         return (self._hashes[key],)
 
     def space_of(self, arch: str, spec: Spec, generator: str, narrowing: Narrowing) -> Space:
-        """The space's centre is the first kernel that was put in, which `tune build` makes the default."""
+        """One family's variants in the bundle.
+
+        Their centre is the first that was put in, which `tune build` makes the default.
+        """
         configs = [variant.config for variant in self._variants(arch, spec) if variant.generator == generator]
         knobs = narrow(self._knobs[_family_key(arch, generator)], narrowing) if configs else {}
         points = [tuple(c[name] for name in knobs) for c in configs if all(c[name] in knobs[name] for name in knobs)]

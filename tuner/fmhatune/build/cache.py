@@ -25,7 +25,10 @@ def sha256(path: Path) -> str:
 
 
 def entry(kind: str, *identity: object) -> Path:
-    """Where the thing belongs that `identity` describes completely. Host code is native, so the CPU counts too."""
+    """The cache folder of the thing that `identity` describes completely.
+
+    Host code is native, so the CPU counts too.
+    """
     text = json.dumps([_FORMAT, platform.machine(), *identity], sort_keys=True)
     return cache_dir() / kind / hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -40,13 +43,13 @@ def is_whole(folder: Path) -> bool:
 
 
 def require_room(folder: Path) -> None:
-    """A build that fails on a full disk says nothing of its variant, and must not be stored against it."""
+    """Raises if the cache's disk is full. A build that fails for that reason must not be stored against its variant."""
     if shutil.disk_usage(folder.parent).free < _LEAST_FREE_BYTES:
         raise UsageError(f"the disk that holds {cache_dir()} is full: free some of it, or set FMHATUNE_CACHE")
 
 
 def _sweep(parent: Path) -> None:
-    """A process that is killed leaves its scratch folder."""
+    """Removes the scratch folders that killed processes have left."""
     for scratch in parent.glob(".part-*"):
         with contextlib.suppress(OSError):
             if time.time() - scratch.stat().st_mtime > _ABANDONED_SECONDS:

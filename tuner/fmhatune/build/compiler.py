@@ -78,7 +78,10 @@ class Compiler(KernelProvider):
         return is_legal(families_of(variant.arch, self._file), variant.spec, variant.config)
 
     def _fork_server(self, target: str) -> ForkServer:
-        """The DSL reads its target once, when it is imported."""
+        """The fork server for a target.
+
+        Each target needs its own, since the DSL reads the target when it is imported.
+        """
         with self._lock:
             if self._closed:
                 raise UsageError("the compiler has been closed")
@@ -88,7 +91,7 @@ class Compiler(KernelProvider):
             return self._fork_servers[target]
 
     def _cached(self, folder: Path, fill: Callable[[Path], object]) -> Path:
-        """Searches that want the same kernel at once share one build."""
+        """Fills a cache folder unless it is whole. Searches that want the same kernel at once share one build."""
         with self._building.setdefault(folder, threading.Lock()):
             if not cache.is_whole(folder):
                 cache.publish(folder, fill)
@@ -100,7 +103,7 @@ class Compiler(KernelProvider):
         self._fork_server(family.target).run(self.entry_point, into, *what, timeout=_BUILD_SECONDS)
 
     def fetch(self, variant: Variant) -> Artifact:
-        """Failures are not cached: the cause may have been the machine's."""
+        """Compiles a variant, or finds it in the cache. A failure is not cached, since its cause may be the machine."""
         family = self.family(variant.arch, variant.generator)
         folder = cache.entry(
             "kernels", variant.to_json(), family.target, family.build_hash, _recipe(), self.dsl_version

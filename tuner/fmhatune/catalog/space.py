@@ -29,7 +29,7 @@ def is_ordered(values: Iterable[Value]) -> bool:
 
 
 def knob_distance(one: Value, other: Value | None) -> float:
-    """A changed knob counts 1, and a number a little more the further it moves."""
+    """How far apart two values of a knob are: 1 if they differ, and for numbers more the further apart they are."""
     if one == other:
         return 0
     if type(one) is int and type(other) is int and min(one, other) > 0:
@@ -38,7 +38,7 @@ def knob_distance(one: Value, other: Value | None) -> float:
 
 
 def narrow(knobs: Mapping[str, tuple[Value, ...]], narrowing: Narrowing) -> dict[str, tuple[Value, ...]]:
-    """Values may be given as themselves or as typed."""
+    """The knobs with only the values that `narrowing` asks for. Those may be given as themselves or as typed."""
     narrowed = dict(knobs)
     for name, asked in narrowing.items():
         if name not in knobs:
@@ -91,7 +91,11 @@ def _require_support(family: Family, spec: Spec) -> None:
 
 @dataclass(frozen=True)
 class Space:
-    """`points` are the legal configs, as values in the order of `knobs`. `centre` need not be among them."""
+    """The legal configs of one family for one spec.
+
+    `points` are configs as values in the order of `knobs`. `centre` is the family's default, which a narrowing may
+    leave out.
+    """
 
     knobs: dict[str, tuple[Value, ...]]
     points: list[Point]
@@ -150,8 +154,8 @@ class Space:
         for point in sorted(self.points, key=self._distance_from(config)):
             for found, value in zip(closest, point, strict=True):
                 found.setdefault(value, point)
-        turns = itertools.chain.from_iterable(itertools.zip_longest(*(found.values() for found in closest)))
-        return [self.config(point) for point in dict.fromkeys(turns) if point is not None]
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*(found.values() for found in closest)))
+        return [self.config(point) for point in dict.fromkeys(interleaved) if point is not None]
 
     def spread(
         self, seed: int, favourites: Iterable[Config] = (), prior: Callable[[Config], float] = lambda _: 0.0
@@ -169,8 +173,8 @@ class Space:
             return math.log(chance.expovariate(1)) + distance(point) + _TRUST * prior(self.config(point))
 
         lists = (map(self.point, self.neighbours(self.default)), sorted(self.points, key=lot))
-        turns = dict.fromkeys(itertools.chain.from_iterable(itertools.zip_longest(*lists)))
-        yield from (self.config(point) for point in turns if point is not None and point not in first)
+        interleaved = dict.fromkeys(itertools.chain.from_iterable(itertools.zip_longest(*lists)))
+        yield from (self.config(point) for point in interleaved if point is not None and point not in first)
 
 
 def _complete(family: Family, spec: Spec, narrowing: Narrowing) -> Config:

@@ -58,7 +58,10 @@ def bench(
 
 
 def _choose(context: "TuningContext", problems: list[Problem], given: dict[str, Any], db: Path) -> list[Config]:
-    """A stored config is only a choice here, so one of another shape, card or source will do: it is checked again."""
+    """The config to time for each problem.
+
+    A stored one of another shape, card or source will do, since it is checked again.
+    """
     from fmhatune.store.choose import nearest_winners
     from fmhatune.store.results import Store
 

@@ -30,7 +30,7 @@ Jobs = Annotated[
 
 
 def knob_flags(settings: list[str] | None, pin: str | None) -> tuple[dict[str, list[str]], dict[str, Any] | None]:
-    """`--set` and `--config`. Beside a config, a setting of one value replaces that knob's."""
+    """Parses `--set` and `--config`. Beside a config, a setting of one value replaces that knob's."""
     narrowing, config = parsing.narrowing(settings), parsing.config(pin)
     if config is not None:
         config |= {name: values[0] for name, values in narrowing.items() if len(values) == 1}

@@ -23,7 +23,7 @@ _PIECES_A_WRITE = 10_000
 
 
 def plain(text: object) -> str:
-    """On one line, and with no control character for a terminal to obey."""
+    """The text on one line, with no control character for a terminal to obey."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
@@ -72,7 +72,7 @@ def one_or_all(values: list[Any]) -> Any:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with `>` aligns its column to the right."""
+    """Prints a table. A heading that starts with `>` aligns its column to the right."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
         right = heading.startswith(">")
@@ -109,7 +109,7 @@ def where(study: Study) -> str:
 
 
 def speed(result: Result) -> str:
-    """An estimate never stands without saying what it is."""
+    """A result's speed in words. An estimate always says that it is one."""
     if result.tflops is not None:
         return f"{result.tflops:.1f} TFLOP/s"
     if result.status == "ok" and result.estimated_tflops is not None:
@@ -149,7 +149,7 @@ def describe(result: Result) -> None:
 
 
 def weighted(mix: Mix, races: Sequence[tuple[Result | None, Sequence[PeerResult]]]) -> None:
-    """How a mix of problems fares against each peer."""
+    """Prints how a mix of problems fares against each peer."""
     if len(mix) > 1 and (found := totals(mix, races)):
         gpu = next(best.study.gpu for best, _ in races if best)
         say(f"Weighted mean time of a call on the {gpu}, over the {len(mix)} problems or those that a peer ran:")

@@ -27,7 +27,7 @@ def _filters(arch: str | None, timing: str | None, label: str | None) -> dict[st
 def _best(
     shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None, family: Path | None
 ) -> list[Result]:
-    """For each problem named, or for all that are stored if none is."""
+    """The best result of each problem that the flags name, or of every stored problem if they name none."""
     from fmhatune.store.choose import best_for, measured_elsewhere
     from fmhatune.store.results import Store
 

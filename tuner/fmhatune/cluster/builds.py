@@ -15,7 +15,7 @@ _LEAST_JOBS = 8  # More than there are CPUs only queue in Ray, and are there for
 
 
 class RayCompiler(Compiler):
-    """What comes back goes into the coordinator's cache, under the key that a local build would have."""
+    """Compiles on the cluster. Kernels go into the coordinator's cache, under the key that a local build would have."""
 
     def __init__(self, session: Session, jobs: int | None = None) -> None:
         self._session = session

@@ -45,7 +45,11 @@ class RemoteGpu(Device):
 
 
 class Recruiter:
-    """`pools` has the models that are there at the start. Later cards join the pool of their model, if it has one."""
+    """Starts an actor on each GPU of the cluster.
+
+    `pools` has the models of card that are there at the start, and later cards join the pool of their model, if it has
+    one.
+    """
 
     opener = "fmhatune.cluster.node:open_gpu"
 

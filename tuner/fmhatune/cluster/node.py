@@ -33,7 +33,7 @@ Answer = tuple[Any, Exception | None, str]  # a value or an error, and the node'
 
 
 def guarded(work: Callable[..., Any], *arguments: Any) -> Answer:
-    """Our own errors return as values, since Ray would bury their one line in a traceback."""
+    """Runs a task, and returns our own errors as values. Ray would bury their one line in a traceback."""
     node = ray.get_runtime_context().get_node_id()
     try:
         return work(*arguments), None, node
@@ -62,7 +62,7 @@ def kept(files: Files) -> Path:
 
 @cache
 def _compiler() -> Compiler:
-    """Ray keeps a process for later tasks, so the DSL is imported once."""
+    """The node's compiler. Ray keeps a process for later tasks, so the DSL is imported once."""
     try:
         return Compiler(jobs=1)
     except UsageError as error:
@@ -101,14 +101,14 @@ def emulate(artifact: Artifact, files: Files, *options: Any) -> Verdict:
 
 
 def open_gpu(patience_seconds: float | None) -> Gpu:
-    """Ray has hidden all but this actor's card."""
+    """Opens this actor's card, which is the only one that Ray leaves visible."""
     if not machine.cards():
         raise UsageError("Ray counts a GPU on a node where NVML finds none")
     return Gpu(machine.cards()[0], patience_seconds)
 
 
 class Supervisor:
-    """The actor. It never starts CUDA itself, so a kernel that faults costs its worker and not the actor."""
+    """A GPU's actor. It never starts CUDA itself, so a kernel that faults costs its worker and not the actor."""
 
     def __init__(self, opener: str, patience_seconds: float | None) -> None:
         self._open: Callable[[], Gpu] = lambda: pkgutil.resolve_name(opener)(patience_seconds)
@@ -124,7 +124,10 @@ class Supervisor:
         return replace(value, folder=self._folders[value.folder]) if isinstance(value, Contender) else value
 
     def ask(self, carried: dict[Path, Files], request: str, *arguments: Any) -> Any:
-        """`carried` has the files of the contenders that are new to it, by their folders on the coordinator."""
+        """Passes a request to the GPU.
+
+        `carried` has the files of new contenders, by their folders on the coordinator.
+        """
         self._folders |= {theirs: kept(files) for theirs, files in carried.items()}
         return getattr(self._gpu, request)(*map(self._local, arguments))
 

@@ -15,7 +15,10 @@ _CONNECT_SECONDS, _POLL_SECONDS, _RETRIES = 5, 0.5, 5
 
 
 def _require_listener(address: str) -> None:
-    """Ray would try for minutes, or for "local" start a cluster of its own."""
+    """Raises unless something listens at the address.
+
+    Ray would try for minutes, or for "local" start a cluster of its own.
+    """
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not (parts.hostname and parts.port):
@@ -49,7 +52,7 @@ class Session:
         raise UsageError("the run was stopped")
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """On any node that is able. Ray runs it again if the node dies."""
+        """Runs a task on any node that is able. Ray runs it again if the node dies."""
         unable = self._unable.setdefault(work.__name__, {})
         while self.nodes_with("CPU").keys() - unable.keys():
             avoid = {"ray.io/node-id": f"!in({','.join(unable)})"} if unable else None

@@ -23,14 +23,14 @@ class Drift:
 
 
 def drifts(a: Mapping[str, tuple[Config, Resources]], b: Mapping[str, tuple[Config, Resources]]) -> list[Drift]:
-    """Among the configs that both have, by key."""
+    """The configs that both sides have and whose resources differ. Each side is a mapping by config key."""
     both = (Drift(a[key][0], a[key][1], b[key][1]) for key in a if key in b)
     return [d for d in both if (d.a.registers, d.a.spill_bytes) != (d.b.registers, d.b.spill_bytes)]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`a` and `b` are each side's best. `ratio` is B's time over A's."""
+    """The verdict on one shape. `a` and `b` are each side's best, and `ratio` is B's time over A's."""
 
     problem: Problem
     verdict: Change | Literal["wrong"]

@@ -71,7 +71,7 @@ def compare_bundles(
     config: Mapping[str, object] | None,
     effect: float,
 ) -> list[Comparison]:
-    """Each bundle's best for a shape meets the other's, on samples that had no part in choosing them."""
+    """Races each bundle's best for a shape against the other's, on samples that had no part in choosing them."""
     if not problems:
         raise UsageError("the two bundles were built for no problem in common: name one, as in --hd 64 --seq 4096")
 

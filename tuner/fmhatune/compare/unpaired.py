@@ -73,7 +73,7 @@ def _compare(a: Side, old: Result, b: Side, new: Result, risk: float, effect: fl
 
 
 def compare_studies(store: Store, old: Result, new: Result) -> Comparison:
-    """Two studies of one problem, card and timing mode, by their best results."""
+    """Compares two studies of one problem, card and timing mode, by their best results."""
     side = Side("", store, {})
     return _compare(side, old, side, new, RISK, MIN_EFFECT)
 

@@ -76,7 +76,9 @@ def untuned(study: Study, shapes: Mapping[Problem, Regrets], most_estimates: int
 
 
 def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str]:
-    """The best all-rounder comes first. More than four only if one of the `shapes` would have none.
+    """Chooses the keys of a table's configs, with the best all-rounder first.
+
+    There are more than four only if one of the `shapes` would have none.
 
     They are chosen greedily. If the places run out, each may be swapped for a better partner of the others.
     """
@@ -89,7 +91,9 @@ def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str
     enough = 1 + np.array([GOOD_ENOUGH] * len(shapes) + [_WORTH_A_PLACE] * len(others))
 
     def partner(rest: list[int], among: Sequence[int] = range(len(keys))) -> tuple[int, int, bool]:
-        """It leaves the fewest `shapes` with no config tried, then the least worst regret, then the least total."""
+        """The best config to add to `rest`: it leaves the fewest `shapes` untried, then the least worst regret, then
+        the least total.
+        """
         least = np.minimum(table[among], table[rest].min(axis=0, initial=math.inf))
         known, uncovered = np.where(least < math.inf, least, 0), np.isinf(least[:, : len(shapes)]).sum(axis=1)
         best = int(np.lexsort((known.sum(axis=1), known.max(axis=1), uncovered))[0])

@@ -33,7 +33,9 @@ _MANY_PROBLEMS, _MOST_ESTIMATES = 100, 5_000
 
 
 def of_one_source(best: Sequence[Result]) -> list[Result]:
-    """An export speaks for one build of each family: the present one, if any result is of that."""
+    """The results that one export can hold: those of one build of each family, which is the present one if any result
+    is of that.
+    """
     current_first = sorted(best, key=lambda result: bool(result.stale))
     first, source_hashes = current_first[0], dict[str, str]()
     for result in current_first:
@@ -119,7 +121,10 @@ def _fetch(export: dict[str, Any], provider: KernelProvider, variant: Variant) -
 
 
 def add_kernels(export: dict[str, Any], provider: KernelProvider, path: Path) -> None:
-    """Puts the very code that was checked in a folder beside `path`. Named by its hash, it harms no earlier export."""
+    """Copies the kernels that were checked to a folder beside `path`.
+
+    They are named by their hashes, so no earlier export is harmed.
+    """
     require_writable(path)
     path = followed(path)
     arch = provider.resolve_arch(export["arch"])
@@ -135,7 +140,7 @@ def add_kernels(export: dict[str, Any], provider: KernelProvider, path: Path) ->
 
 
 def default_path(best: Sequence[Result], whole: bool) -> Path:
-    """An export of some problems never takes the name of the card's whole one."""
+    """The file in configs/ for an export. One of some problems never takes the name of the card's whole table."""
     study = best[0].study
     name = study.gpu.removeprefix("NVIDIA ") if study.gpu else f"{study.arch} estimated"
     name += f" {study.family or ''}"

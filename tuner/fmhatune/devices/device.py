@@ -15,11 +15,14 @@ _COPIES, _SCRATCH_BYTES = 6, 2 * 2**30
 
 
 class DeviceLost(Exception):
-    """Its host has gone. That says nothing of the kernel, so the work is tried again elsewhere."""
+    """A device's host has gone. That says nothing of the kernel, so the work is tried again elsewhere."""
 
 
 class Device:
-    """A device that passes requests on overrides `ask`. One that does the work overrides the requests themselves."""
+    """Something that checks and times kernels.
+
+    One that passes requests on overrides `ask`, and one that does the work overrides the requests themselves.
+    """
 
     card: Card
     size = 1  # how many cards
@@ -30,7 +33,7 @@ class Device:
         return 1
 
     def expect(self, problems: Sequence[Problem]) -> None:
-        """Hears which problems are not yet finished."""
+        """Tells the device which problems are not yet finished."""
 
     def ask(self, request: str, problem: Problem, *arguments: Any) -> Any:
         raise NotImplementedError(request)
@@ -53,11 +56,11 @@ class Device:
         return verdict
 
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
-        """On one card. Raises `WorkerLost` if a kernel faults or hangs."""
+        """Times the contenders against each other on one card. Raises `WorkerLost` if a kernel faults or hangs."""
         return list(self.ask("race", problem, list(contenders), pace))
 
     def joules(self, problem: Problem, contender: Contender) -> float | None:
-        """For one call, under steady load."""
+        """The energy of one call under steady load, or None if the card does not tell."""
         energy: float | None = self.ask("joules", problem, contender)
         return energy
 

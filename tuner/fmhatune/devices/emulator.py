@@ -14,7 +14,7 @@ _SECONDS = 600
 
 
 class Emulator:
-    """Safe to share between threads."""
+    """Puts variants through the gate in workers that run the emulator. It is safe to share between threads."""
 
     def __init__(self) -> None:
         self._fork_server = ForkServer([_WORKER], {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})

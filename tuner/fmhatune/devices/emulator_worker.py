@@ -33,7 +33,7 @@ def launches_of(folder: Path, problem: Problem) -> list[emulator.Launch]:
 
 
 def count_work(folder: Path, spec: Spec, kernel: KernelCost) -> Work:
-    """One step's: the counts for one tile over many keys, less those over fewer."""
+    """The work of one step: the emulator's counts for a work tile over many KV tiles, less those over fewer."""
     span, totals = kernel.rows * kernel.ctas, []
     for steps in (_FEW_STEPS, _FEW_STEPS + _MORE_STEPS):
         keys = (span // kernel.keys + steps) * kernel.keys
@@ -46,7 +46,10 @@ def count_work(folder: Path, spec: Spec, kernel: KernelCost) -> Work:
 
 
 def check(folder: Path, spec: Spec, kernel: KernelCost | None = None, strict: bool = True) -> Verdict:
-    """A real shape is too large, so the hard cases stand for it. Given the kernel's cost, it counts its work too."""
+    """Puts a kernel through the hard cases, which stand for a real shape.
+
+    Given the kernel's cost, it counts its work too.
+    """
     verdict = Gate(operation_of(spec).checks().hard_cases(spec), _CPU).judge(EmulatedKernel(folder, strict=strict))
     return replace(verdict, work=count_work(folder, spec, kernel)) if kernel and verdict.status == "ok" else verdict
 

@@ -17,7 +17,10 @@ _START_SECONDS, _RACE_SECONDS = 180, 10
 
 
 class Gpu(Device):
-    """Holds one problem at a time. A call that loses its worker raises `WorkerLost`; the next one gets another."""
+    """A local card, which holds one problem at a time.
+
+    A call that loses its worker raises `WorkerLost`, and the next call gets a new one.
+    """
 
     worker_class = "fmhatune.devices.gpu_worker:GpuWorker"
     patience_seconds = 60.0
@@ -43,7 +46,10 @@ class Gpu(Device):
         return self._worker
 
     def _call(self, problem: Problem, method: str, *arguments: Any, launches: int = 4, seconds: float = 0) -> Any:
-        """The time limit grows with the work, at a rate that the slowest honest kernel beats many times over."""
+        """Calls a method of the GPU worker.
+
+        The time limit grows with the work, at a rate that the slowest honest kernel beats many times over.
+        """
         timeout = self.patience_seconds + seconds + launches * flops_of(problem) / 10e12
         with exclusive(self.card.uuid):
             return self._ready(problem).call(method, *arguments, timeout=timeout)

@@ -28,7 +28,7 @@ _MATRIX, _PRODUCTS = 8192, 3
 
 
 class GpuWorker:
-    """One problem's inputs and right answers on the card."""
+    """Checks and times kernels on the card, where it keeps one problem's inputs and right answers."""
 
     def __init__(self, problem: Problem, uuid: str) -> None:
         require_cuda_13()
@@ -59,7 +59,10 @@ class GpuWorker:
         return {"torch_version": str(torch.__version__), "cudnn_version": str(cudnn)}
 
     def check(self, contender: Contender) -> Verdict:
-        """A peer is built for the one problem, so it is checked on that case alone."""
+        """Puts a contender through the gate.
+
+        A peer is built for the one problem, so it is checked on that case alone.
+        """
         kernel = self._kernel(contender)
         if contender.maker == OURS:
             return self._gate.judge(kernel)

@@ -10,7 +10,10 @@ from pathlib import Path
 
 @contextmanager
 def exclusive(uuid: str) -> Iterator[None]:
-    """The kernel lets go of the lock however its holder ends. Reading is enough to take it, so any user can."""
+    """Holds a GPU's lock file.
+
+    The system releases it however its holder ends, and any user who can read it can take it.
+    """
     path = Path(tempfile.gettempdir(), f"fmhatune-{uuid}.lock")
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)

@@ -14,7 +14,10 @@ _MOST_TRIES = 3
 
 
 class Pool(Device):
-    """A card keeps to one problem while it can, since making its inputs and reference takes longer than a trial."""
+    """Cards of one model, as one device.
+
+    A card keeps to one problem while it can, since making its inputs and reference takes longer than a trial.
+    """
 
     patience_seconds = 600.0  # for a card to join, when all are lost
 
@@ -44,7 +47,10 @@ class Pool(Device):
             self._change.notify_all()
 
     def _choose(self, problem: Problem) -> Device | None:
-        """One that holds the problem, or else holds none. A problem with no card takes any, but spares a lone one."""
+        """An idle card for the problem: one that holds it, or else one that holds none.
+
+        A problem with no card takes any, but spares another problem's only card.
+        """
         idle, counts = [member for member in self._holds if member not in self._busy], Counter(self._holds.values())
         ready = [member for member in idle if self._holds[member] == problem]
         free = [member for member in idle if self._holds[member] not in self._unfinished]
@@ -86,7 +92,7 @@ class Pool(Device):
 
 
 def by_model(devices: Sequence[Device]) -> list[Pool]:
-    """Different models, or one under different drivers, give different results."""
+    """Groups devices into pools. Different models, or one model under different drivers, give different results."""
     groups: dict[tuple[str, str], list[Device]] = {}
     for device in devices:
         groups.setdefault(device.card.model, []).append(device)

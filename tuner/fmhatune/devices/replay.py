@@ -1,4 +1,4 @@
-"""Plays back a recorded landscape as a supply and a GPU, so that a search can be judged with neither at hand."""
+"""Plays back recorded timings as a kernel provider and a GPU, so that a search can be judged with neither."""
 
 import json
 import random
@@ -99,7 +99,7 @@ class ReplayProvider(KernelProvider):
 
 
 class ReplayGpu(Device):
-    """Answers with the recorded times and noise. Its card's name says so, in whatever is stored.
+    """A GPU that answers with recorded times and noise. Its card's name says so, in whatever is stored.
 
     In `real_time`, a trial takes as long as one did in the recording, and any other race as long as its pace says.
     """

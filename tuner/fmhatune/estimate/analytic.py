@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fmhatune.estimate.work_distribution import Loads, loads
+from fmhatune.estimate.work_distribution import Counts, work_distribution
 from fmhatune.operations import bytes_of, flops_of
 from fmhatune_kernels.cost import KernelCost, Work
 from fmhatune_kernels.family import Config, Family
@@ -17,7 +17,9 @@ _HARMFUL_SPILL = 32  # bytes
 
 
 class Constants(NamedTuple):
-    """Fitted on Hopper by benchmarks/estimate.py, and used for every architecture. Times are in clocks."""
+    """The estimate's constants, in clocks. benchmarks/estimate.py fits them on Hopper, and they serve every
+    architecture.
+    """
 
     sharpness: float = 3.31  # of the soft maximum over the units: they get in each other's way before one is full
     issue: float = 2.94  # clocks of a warp for each arithmetic instruction
@@ -28,18 +30,18 @@ class Constants(NamedTuple):
     shallow: float = 0.0133  # what two stages cost against many
     spill: float = 0.31  # A few spilled words cost next to nothing, and more can serialise the products.
     edge: float = 0.34  # what a tile's first step and its masked ones cost on top, in steps
-    tile: float = 363.0  # a change of tile
-    block: float = 5250.0  # the start and the end of a thread block
+    tile: float = 363.0  # a change of work tile
+    cta: float = 5250.0  # the start and the end of a CTA
     scale: float = 0.8
     store_bytes: float = 19.6  # that threads write to device memory in a clock
-    latency: float = 1100.0  # of a block of keys, which the steps that it is asked for ahead must cover
-    favour: float = 1.4  # how much faster a persistent block runs than the one that came to its SM after it
+    latency: float = 1100.0  # of a KV tile, which the steps that it is asked for ahead must cover
+    favour: float = 1.4  # how much faster a persistent CTA runs than the one that came to its SM after it
     skipped_row: float = 20.0  # what TMA saves on a row of O that lies past the sequence's end
-    turnaround: float = 5800.0  # of a slot, from a tile's O leaving it to another's Q arriving
+    turnaround: float = 5800.0  # of a Q stage, from a work tile's O leaving it to another's Q arriving
 
 
-def _step(kernel: KernelCost, blocks: int, spill_bytes: int, k: Constants) -> float:
-    """The clocks in which so many thread blocks on an SM each get through one block of keys."""
+def _step(kernel: KernelCost, ctas: int, spill_bytes: int, k: Constants) -> float:
+    """The clocks in which so many CTAs on one SM each get through one KV tile."""
     chip, work = kernel.chip, kernel.work
     products, exps = work.mma_flops / chip.mma_flops, work.exp / chip.exps
     issue = (work.arithmetic + work.exp) / chip.lanes
@@ -47,14 +49,14 @@ def _step(kernel: KernelCost, blocks: int, spill_bytes: int, k: Constants) -> fl
     softmax = math.hypot(exps, k.issue * issue)
     chain = (kernel.exposed * products + softmax) / kernel.streams + k.handshake * kernel.handshakes
     waits = k.latency / (kernel.stages - 1 or 0.1)
-    clocks = _soft_maximum(k.sharpness, chain, waits, *(unit * blocks for unit in units))
+    clocks = _soft_maximum(k.sharpness, chain, waits, *(unit * ctas for unit in units))
     clashes = 0 if kernel.staggered else (kernel.streams - 1) * exps / products
     losses = k.unstaggered * clashes + k.shallow / (kernel.stages - 1 or 0.1)
     return clocks * (1 + losses + k.spill * math.log1p((spill_bytes / _HARMFUL_SPILL) ** 2))
 
 
-def _all_steps(kernel: KernelCost, steps: Loads, spill_bytes: int, k: Constants) -> Loads:
-    """Each SM's clocks for its blocks' `steps`. They do not share it evenly, and as each ends the rest speed up."""
+def _all_steps(kernel: KernelCost, steps: Counts, spill_bytes: int, k: Constants) -> Counts:
+    """Each SM's clocks for its CTAs' `steps`. They do not share it evenly, and as each ends the rest speed up."""
     pace = (1 / k.favour if kernel.persistent else 1.0) ** np.arange(len(steps))[:, None]
     clocks, done = np.zeros((2, steps.shape[1]))
     for ended, end in enumerate(np.sort(steps / pace, axis=0)):
@@ -71,12 +73,12 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
 def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
     span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
     least = round(k.turnaround / _step(kernel, kernel.blocks_per_sm, 0, k)) * kernel.q_waits_for_o
-    dealt = loads(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least)
-    per_tile = (k.tile if kernel.persistent else k.block) + kernel.stored_bytes / k.store_bytes
-    clocks = dealt[..., 2].max(axis=0) * per_tile + k.block * kernel.persistent
-    clocks += _all_steps(kernel, dealt[..., 0] + k.edge * dealt[..., 1], spill_bytes, k)
-    if not kernel.stored_bytes:  # Nothing hides the store of a block's only tile.
-        clocks -= (dealt[..., 3] * (dealt[..., 2] == 1)).max(axis=0) * k.skipped_row
+    counts = work_distribution(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least)
+    per_tile = (k.tile if kernel.persistent else k.cta) + kernel.stored_bytes / k.store_bytes
+    clocks = counts[..., 2].max(axis=0) * per_tile + k.cta * kernel.persistent
+    clocks += _all_steps(kernel, counts[..., 0] + k.edge * counts[..., 1], spill_bytes, k)
+    if not kernel.stored_bytes:  # Nothing hides the store of a CTA's only work tile.
+        clocks -= (counts[..., 3] * (counts[..., 2] == 1)).max(axis=0) * k.skipped_row
     memory = bytes_of(problem) / kernel.chip.dram_bytes_per_second
     return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
 
@@ -84,7 +86,10 @@ def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Const
 def estimated_tflops(
     family: Family, problem: Problem, config: Config, spill_bytes: int = 0, counted: Work | None = None
 ) -> float | None:
-    """What the emulator `counted` takes the place of what the plan expects."""
+    """A config's estimated speed, or None if its family gives no cost.
+
+    Work that the emulator `counted` takes the place of the plan's.
+    """
     if (kernel := family.cost_of(problem.spec, config)) is None:
         return None
     return flops_of(problem) / seconds(problem, kernel._replace(work=counted or kernel.work), spill_bytes) / 1e12

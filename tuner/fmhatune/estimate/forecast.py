@@ -34,12 +34,15 @@ def _measures(problem: Problem) -> tuple[float, ...]:
 
 
 def distance(one: Problem, other: Problem) -> float:
-    """In doublings of the length. The number of heads in a batch counts a quarter as much."""
+    """How far apart two shapes are, in doublings of the length. The heads in a batch count a quarter as much."""
     return sum(abs(a - b) for a, b in zip(_measures(one), _measures(other), strict=True))
 
 
 def _weight(problem: Problem, other: Problem) -> float:
-    """The estimate's errors change with the number of heads in a batch more than `distance` allows for."""
+    """How much a tuned shape counts in another's forecast.
+
+    The estimate's errors change with the heads in a batch more than `distance` allows for.
+    """
     heads_apart = math.log2(problem.batch * problem.heads / (other.batch * other.heads)) / 2
     return 1 / (distance(problem, other) ** 2 + heads_apart**2 + _OWN_ERROR)
 

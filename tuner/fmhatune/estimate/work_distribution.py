@@ -12,7 +12,7 @@ from fmhatune_kernels.problem import Problem
 
 # The last axis has four counts: steps (KV tiles); those of them that are masked or the first of a work tile; work
 # tiles; and their rows that lie past the sequence's end.
-Loads = NDArray[np.float64]
+Counts = NDArray[np.float64]
 
 _NUMPY_OPS = IntegerOps(np.where, np.minimum, np.maximum, np.floor_divide, int)
 _WARPGROUP_ROWS = 64
@@ -20,7 +20,7 @@ _MOST_SAMPLED_TILES = 512  # They stand for all the work tiles of a head.
 _MOST_TILES_PER_CLUSTER = 128  # With more, the clusters' work is as good as equal.
 
 
-def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int) -> Loads:
+def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int) -> Counts:
     """The four counts of each work tile of one head, or of a sample of them, from the last tile to the first."""
     left, right = problem.reach
     sampled = min(tiles_per_head, _MOST_SAMPLED_TILES)
@@ -36,7 +36,7 @@ def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int)
     return np.array([packing * steps, masked, np.ones(sampled), np.maximum(ends - problem.seq_k, 0)]).T
 
 
-def _causal_work(problem: Problem, costs: Loads, tiles_per_head: int, clusters: int, least_steps: int) -> Loads:
+def _causal_work(problem: Problem, costs: Counts, tiles_per_head: int, clusters: int, least_steps: int) -> Counts:
     """Each persistent cluster's counts, from the kernels' tile order evaluated for all clusters at once."""
     params = scheduler_params(
         batch=problem.batch,
@@ -54,13 +54,15 @@ def _causal_work(problem: Problem, costs: Loads, tiles_per_head: int, clusters: 
     _, tile = order.head_and_tile(work_index)
     taken = work_index < work_count
     from_end = (tiles_per_head - 1 - tile) * taken
-    work: Loads = costs[from_end * len(costs) // tiles_per_head] * taken[..., None]
+    work: Counts = costs[from_end * len(costs) // tiles_per_head] * taken[..., None]
     work[..., 0] = np.maximum(work[..., 0], least_steps * (work_index < work_count - 1))
     return np.asarray(work.sum(axis=1))
 
 
 @lru_cache(maxsize=1024)
-def loads(problem: Problem, tile_m: int, tile_n: int, sms: int, per_sm: int, balanced: bool, least: int = 0) -> Loads:
+def work_distribution(
+    problem: Problem, tile_m: int, tile_n: int, sms: int, per_sm: int, balanced: bool, least: int = 0
+) -> Counts:
     """The counts of every CTA, in an array of shape (`per_sm`, `sms`, 4). A pair of CTAs and its SMs count as one.
 
     A causal work tile that another follows lasts at least `least` steps. With one work tile for each CTA the hardware

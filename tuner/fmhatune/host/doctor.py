@@ -31,7 +31,7 @@ class Ability:
 
 
 def torch_cuda() -> str | None:
-    """Runs in a worker."""
+    """The CUDA version that torch can use here, or None. This runs in a worker."""
     import torch
 
     return torch.version.cuda if torch.cuda.is_available() else None

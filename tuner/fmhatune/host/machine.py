@@ -36,7 +36,10 @@ def _describe(nvml: Any, index: int) -> Card:
 
 
 def visible(cards: list[Card], selection: str | None) -> list[Card]:
-    """Reads CUDA_VISIBLE_DEVICES as CUDA does: indices or starts of UUIDs, up to the first that names no card."""
+    """The cards that CUDA_VISIBLE_DEVICES leaves.
+
+    Like CUDA, it takes indices or starts of UUIDs, up to the first that names no card.
+    """
     if selection is None:
         return cards
     chosen = []
@@ -61,7 +64,7 @@ def cards() -> tuple[Card, ...]:
 
 
 def chosen_cards(devices: str) -> list[Card]:
-    """From `all` or `0,1`. Numbers count the cards that CUDA_VISIBLE_DEVICES leaves."""
+    """The cards that `--devices` names, as `all` or `0,1`. Numbers count the cards that CUDA_VISIBLE_DEVICES leaves."""
     if not (here := cards()):
         raise UsageError("--devices needs a GPU, and there is none: see `tune doctor`")
     if devices.strip().lower() == "all":
@@ -78,12 +81,12 @@ def card_for(arch: str) -> Card | None:
 
 
 def gpu_arch() -> str | None:
-    """That of the first GPU for which there is a generator."""
+    """The architecture of the first GPU for which there is a generator."""
     return next((card.arch for card in cards() if card.arch in ARCHS), None)
 
 
 def resolve_arch(arch: str, family: Path | None = None) -> str:
-    """A user's own generator decides it."""
+    """The architecture that `--arch` stands for. A user's own generator decides it."""
     if family:
         if arch not in ("auto", own := families_in(family)[0].arch):
             raise UsageError(f"{family} is for arch {own}, not {arch}")

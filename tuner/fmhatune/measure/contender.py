@@ -8,7 +8,7 @@ OURS = "fmhatune"
 
 @dataclass(frozen=True)
 class Contender:
-    """`maker` is OURS or a peer's name. Torch's back ends have no `folder`."""
+    """A kernel in a race. `maker` is OURS or a peer's name. Torch's back ends have no `folder`."""
 
     maker: str
     folder: Path | None = None
@@ -16,7 +16,9 @@ class Contender:
 
 @dataclass(frozen=True)
 class Pace:
-    """A sustained race heats the card, then runs for `seconds`. A race has at least `rounds` rounds.
+    """How long a race runs.
+
+    A sustained one heats the card and then runs for `seconds`. Each has at least `rounds` rounds.
 
     A `thrifty` one heats only to make up for a pause, and ends as soon as its first contender has clearly lost.
     """

@@ -21,7 +21,10 @@ class Interval(NamedTuple):
 
 
 def median_interval(values: Sequence[float], risk: float = RISK) -> Interval:
-    """The sign test's, which assumes nothing of the noise's shape. With too few values for that, their range."""
+    """The median with the sign test's interval, which assumes nothing of the noise's shape.
+
+    With too few values for that, their range.
+    """
     ordered, count, outside, ways = sorted(values), len(values), 0, 1
     while (ways := ways + math.comb(count, outside + 1)) / 2**count <= risk / 2:
         outside += 1
@@ -34,7 +37,7 @@ def time_ratio(one: Timing, other: Timing, risk: float = RISK) -> Interval:
 
 
 def change(ratio: Interval, effect: float = MIN_EFFECT) -> Change:
-    """For a new time over an old one. A difference must be both sure and large enough to matter."""
+    """The verdict on a new time over an old one. A difference must be both sure and large enough to matter."""
     if ratio.low > 1 and ratio.median >= 1 + effect:
         return "slower"
     if ratio.high < 1 and ratio.median <= 1 / (1 + effect):

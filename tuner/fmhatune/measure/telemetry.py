@@ -31,7 +31,7 @@ class Telemetry:
         self._due = 0.0
 
     def joules(self) -> float:
-        """Since the driver was loaded. It stays 0 on a card that does not tell."""
+        """The card's energy since the driver was loaded. It stays 0 on a card that does not tell."""
         try:
             return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) / 1000)
         except pynvml.NVMLError:
@@ -39,7 +39,10 @@ class Telemetry:
 
     @cached_property
     def _others(self) -> int:
-        """Counted, because NVML's process ids are the host's and mean nothing in a container."""
+        """How many other processes have the card open.
+
+        NVML's process ids are the host's, and mean nothing in a container.
+        """
         try:
             return max(len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) - 1, 0)
         except pynvml.NVMLError:

@@ -17,7 +17,7 @@ def _text(text: str, tag: str, style: str = "") -> dict[str, Any]:
 
 
 def _pieces(section: Section) -> Iterable[dict[str, Any]]:
-    """As Jupyter's bundles, by media type."""
+    """A section as Jupyter's display bundles, by media type."""
     yield _text(section.title, "h3")
     yield _text(section.note, "p")
     yield from ({"application/vnd.plotly.v1+json": figure} for figure in section.figures)
@@ -29,7 +29,10 @@ def _pieces(section: Section) -> Iterable[dict[str, Any]]:
 
 
 class Notebook:
-    """Each method shows a selector, and a view that follows it. `views` has the tables and figures themselves."""
+    """The views for a notebook.
+
+    Each method shows a selector and a view that follows it. `views` has the tables and figures themselves.
+    """
 
     def __init__(self, db: Path | str = "results.db") -> None:
         require_extra("notebook", "plotly", "ipywidgets")

@@ -33,7 +33,7 @@ def _length(length: int) -> str:
 
 
 def _ticks(problems: Sequence[Problem]) -> list[str]:
-    """The length, and whatever else tells two problems apart."""
+    """Each problem's label on an axis: its length, and whatever else tells it from the others."""
     words = [problem.words() for problem in problems]
     ticks = [_length(p.seq) + f" over {_length(p.seq_k)}" * (p.seq != p.seq_k) for p in problems]
     if len(set(ticks)) < len(ticks):

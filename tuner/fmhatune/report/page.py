@@ -17,7 +17,7 @@ def _sections(sections: list[Section]) -> dict[str, Any]:
 
 
 def answer(views: Views, route: str) -> dict[str, Any]:
-    """Raises KeyError for a route that names nothing."""
+    """The data that the page gets for a route. Raises KeyError for a route that names nothing."""
     match route.split("/"):
         case ["cards"]:
             cards = [card.to_json() for card in views.cards.values()]
@@ -47,7 +47,7 @@ def _every_answer(views: Views) -> dict[str, Any]:
 
 
 def page(views: Views | None) -> str:
-    """With no `views` it asks the server that it came from."""
+    """The page's HTML. With no `views` to embed, it asks the server that it came from."""
     require_extra("report", "plotly")
     from plotly.offline import get_plotlyjs
 

@@ -23,7 +23,7 @@ BANNERS = {
 
 @dataclass(frozen=True)
 class Section:
-    """Every string is plain text."""
+    """One part of a view: a title, a note, figures, tables and code. Every string is plain text."""
 
     title: str
     note: str = ""
@@ -37,7 +37,7 @@ class Section:
 
 
 def inert(text: object) -> str:
-    """Plotly reads tags in text, and a notebook reads mathematics."""
+    """Escapes text for a figure. Plotly reads tags in text, and a notebook reads mathematics."""
     return html.escape(str(text), quote=False).replace("$", "&#36;")
 
 

@@ -36,7 +36,10 @@ def knobs(config: Mapping[str, object], unlike: Mapping[str, object] | None = No
 
 
 def entries(passed: Sequence[Result], timings: Mapping[str, Timing]) -> list[Entry]:
-    """`passed` has the best first. A trial is placed by its ratio to the best, so that the card's drift is left out."""
+    """The rows of a problem's table, from `passed`, which has the best first.
+
+    A trial is placed by its ratio to the best, so that the card's drift is left out.
+    """
 
     def entry(result: Result) -> Entry:
         best, work, rate = passed[0], flops_of(result.study.problem) / 1e6, speed(result) or 0.0
@@ -163,7 +166,7 @@ def knob_worth(kind: Kind, ranked: Sequence[Entry]) -> Section:
 
 @cache
 def _illegal(arch: str, spec: Spec) -> pandas.DataFrame:
-    """From a sample, since listing a whole space takes seconds."""
+    """Why configs are illegal, counted on a sample, since listing a whole space takes seconds."""
     family, chance, reasons = family_of(arch), random.Random(0), Counter[str]()
     for _ in range(_SAMPLED_CONFIGS):
         try:

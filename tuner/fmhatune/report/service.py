@@ -78,7 +78,10 @@ def _with_remarks(asked: Selection, cause: str) -> str:
 
 
 def _host_is_ours(header: str, names: Collection[str], any_address: bool) -> bool:
-    """A page elsewhere can point a name of its own at this machine, but it cannot do that with a bare address."""
+    """Whether a Host header names this machine.
+
+    A page elsewhere can point a name of its own here, but it cannot do that with a bare address.
+    """
     try:
         host = urlsplit(f"//{header}").hostname or ""
         return "@" not in header and (host in names or ipaddress.ip_address(host).is_loopback or any_address)
@@ -87,7 +90,7 @@ def _host_is_ours(header: str, names: Collection[str], any_address: bool) -> boo
 
 
 def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -> FastAPI:
-    """`names` are the host names that it answers to beside localhost."""
+    """The service. `names` are the host names that it answers to beside localhost."""
     # The interactive documentation would load its scripts from the internet.
     app = FastAPI(title="fmhatune", version=fmhatune.__version__, docs_url=None, redoc_url=None)
     names, shell = {"localhost", *map(str.lower, names)}, cache(lambda: page.page(None))

@@ -42,7 +42,7 @@ def _samples(kind: Kind, timing: Timing) -> list[Figure]:
 
 
 def _memory_maps(result: Result) -> list[Figure]:
-    """Of a plan that names its regions, as the Blackwell one does."""
+    """Figures of a variant's shared and tensor memory, if its plan names its regions, as the Blackwell one does."""
     study = result.study
     if study.family or (family := current_family(study.arch, study.source_hash)) is None:
         return []

@@ -59,7 +59,7 @@ class Card:
         return f"{BANNERS[self.kind]} {staleness(self._any) or ''}".strip()
 
     def problems(self, most: int | None = None) -> dict[str, str]:
-        """The latest, by id, in the order of their shapes."""
+        """The names of the card's latest problems, by id, in the order of their shapes."""
         latest = sorted(list(self.studies.items())[:most], key=lambda each: each[1].problem.order)
         return {key: str(study.problem) for key, study in latest}
 
@@ -81,7 +81,7 @@ class Views:
 
     @cached_property
     def cards(self) -> dict[str, Card]:
-        """Measured ones first, then by the latest run."""
+        """The cards by id: measured ones first, and then by their latest run."""
         grouped: dict[str, dict[str, Study]] = {}
         for key, study in self._studies.items():
             grouped.setdefault(_card_of(study), {})[key] = study
@@ -139,7 +139,7 @@ class Views:
         return Section("Against other runs of this problem", note, [], [pandas.DataFrame(rows, columns=headings)])
 
     def variants(self, key: str) -> dict[str, str]:
-        """By id, the best first."""
+        """The names of a problem's variants by id, the best first."""
         ranked = self._ranked(key)
         names = (problem.knobs(r.config, ranked[0].config) or "the best" for r in ranked)
         return {

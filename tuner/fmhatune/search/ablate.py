@@ -23,7 +23,7 @@ TIE, ONLY_ONE, UNDECIDED, NONE_PASSED = "tie", "only one is legal", "undecided",
 
 @dataclass(frozen=True)
 class Entry:
-    """`ratio` is its time over the first's of those that it was compared with."""
+    """One result in a comparison. `ratio` is its time over that of the comparison's first."""
 
     result: Result
     ratio: Interval
@@ -39,7 +39,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Ablation:
-    """`bests` has the fastest first. Each pair's first entry has that one's value."""
+    """What one knob is worth.
+
+    `bests` has each value's best, the fastest first. Each pair's first entry has the fastest's value.
+    """
 
     problem: Problem
     knob: str
@@ -87,7 +90,7 @@ class Ablation:
 
 
 def _side_by_side(context: TuningContext, results: Sequence[Result], pace: Pace, reorder: bool = False) -> list[Entry]:
-    """On fresh samples, or by the estimates where there is no GPU. Empty if the race is lost."""
+    """Compares results on fresh samples, or by their estimates where there is no GPU. Empty if the worker is lost."""
     problem = results[0].study.problem
     if not context.gpu:
         results = sorted(results, key=lambda result: result.rank) if reorder else results
@@ -122,7 +125,10 @@ def _spaces(
 def _pairs(
     context: TuningContext, knob: str, spaces: dict[Value, Space], sides: dict[Value, list[Result]], count: int
 ) -> list[list[Entry]]:
-    """The configs come from both sides' best in turn, so that neither is always tried on the other's ground."""
+    """Races configs against twins that differ only in the knob.
+
+    They come from both sides' best in turn, so that neither is always tried on the other's ground.
+    """
     known = {config_key(result.config): result for side in sides.values() for result in side}
     (first, own), *others = sides.items()
     problem, pairs = own[0].study.problem, []
@@ -148,7 +154,10 @@ def ablate(
     seed: int = 0,
     watch: Watch = lambda *_: None,
 ) -> Ablation:
-    """A side's budget is its first `trials` variants, stored or new."""
+    """Searches each value of the knob, and compares them.
+
+    A value's budget is its first `trials` variants, stored or new.
+    """
     store.database.require_writable()
     spaces, illegal = _spaces(context, problem, knob, narrowing)
     sides, counts = {}, {}

@@ -26,7 +26,7 @@ _LOOK_SECONDS = 0.5  # for cards that have joined
 
 @dataclass(frozen=True)
 class TuningOptions:
-    """What a run works with, as the flags say it."""
+    """The flags that decide a run's kernel provider and devices."""
 
     arch: str = "auto"
     timing: str = "sustained"
@@ -65,7 +65,7 @@ def _on_ray(options: TuningOptions, stack: ExitStack) -> tuple[KernelProvider, l
 
 @contextmanager
 def tuning_contexts(options: TuningOptions) -> Iterator[list[TuningContext]]:
-    """One for each model of card, or one with the emulator."""
+    """Opens a tuning context for each model of card, or one with the emulator."""
     with ExitStack() as stack:
         if options.devices is None and options.ray is None:
             provider = open_provider(options.bundle, options.jobs, options.family)
@@ -83,7 +83,7 @@ def tuning_contexts(options: TuningOptions) -> Iterator[list[TuningContext]]:
         for context in contexts:
             stack.enter_context(context)
         for context in contexts:
-            stack.callback(context.stop)  # They share a supply, so all stop before any closes it.
+            stack.callback(context.stop)  # They share a provider, so all stop before any closes it.
         yield contexts
 
 
@@ -105,7 +105,7 @@ class Campaign:
         return {spec: context.provider.spaces(context.arch, spec, self.narrowing, self.config) for spec in specs}
 
     def _study(self, context: TuningContext, problem: Problem, space: Space) -> Study:
-        """A study that was begun under an earlier hash of the same code goes on."""
+        """The study for a family's search. One that was begun under an earlier hash of the same code goes on."""
         new, *earlier = context.studies(problem, self.label, space.generator)
         return next((study for study in earlier if self.store.history(study)), new)
 
@@ -120,7 +120,10 @@ class Campaign:
         started: Callable[[Study], None] = lambda _: None,
         finished: Callable[[Outcome], None] = lambda _: None,
     ) -> list[Outcome]:
-        """In the order of the problems. Whatever is wrong with any of them is raised before the first starts."""
+        """Searches every problem, and gives the outcomes in their order.
+
+        Whatever is wrong with any of them is raised before the first starts.
+        """
         self.store.database.require_writable()
         spaces = {context: self._spaces(context) for context in contexts}
         waiting = {context: deque(self.problems) for context in contexts}

@@ -24,7 +24,7 @@ _MOST_AHEAD = 16
 
 @dataclass(frozen=True)
 class Prepared:
-    """All that the CPU can do for a variant. With a GPU at hand there is no verdict yet."""
+    """A variant after all that the CPU can do for it. With a GPU at hand it has no verdict yet."""
 
     artifact: Artifact
     verdict: Verdict | None = None
@@ -71,7 +71,7 @@ class TuningContext:
         emulate: bool = False,
         patience_seconds: float | None = None,
     ) -> Self:
-        """On a GPU of the architecture if there is one, or else in the emulator."""
+        """A context on a GPU of the architecture if there is one, or else in the emulator."""
         arch = provider.resolve_arch(arch)
         card = None if emulate else machine.card_for(arch)
         return cls(provider, arch, Gpu(card, patience_seconds) if card else None, timing)
@@ -80,7 +80,10 @@ class TuningContext:
         return self
 
     def require_open(self) -> None:
-        """Closing kills the workers, which must not be stored as their variants' crashes."""
+        """Raises if the run was stopped.
+
+        That kills the workers, which must not be stored as their variants' crashes.
+        """
         if self._closed:
             raise UsageError("the run was stopped")
 

@@ -19,7 +19,7 @@ _TIE = 0.005
 
 @dataclass(frozen=True)
 class Final:
-    """`ours` has the best first. `timings` has those that ran."""
+    """The outcome of a final race. `ours` has the best first, and `timings` has the contenders that ran."""
 
     ours: list[Result]
     peers: list[PeerResult]
@@ -27,7 +27,7 @@ class Final:
 
 
 def _peer(context: TuningContext, problem: Problem, name: str) -> tuple[PeerResult, Contender] | None:
-    """A peer goes through the gate like ours. FlashAttention-4 is left out where it is not to be had."""
+    """Puts a peer through the gate. Gives None for FlashAttention-4 where it is not to be had."""
     assert context.gpu
     try:
         folder = context.provider.fetch_fa4(context.arch, problem) if name == "fa4" else None
@@ -52,7 +52,10 @@ def _failed(who: Result | PeerResult, lost: WorkerLost) -> Result | PeerResult:
 def _race(
     context: TuningContext, problem: Problem, field: dict[Contender, Result | PeerResult]
 ) -> dict[Contender, Timing]:
-    """If the worker is lost, each runs alone to show who is to blame, and the rest race again."""
+    """Races the field.
+
+    If the worker is lost, each contender runs alone to show who is to blame, and the rest race again.
+    """
     assert context.gpu
     for last_try in (False, True):
         running = [contender for contender, who in field.items() if who.status == "ok"]
@@ -84,7 +87,10 @@ def _standing(own: Timing, winner: Timing, default: Timing | None, joules: float
 def run_final(
     context: TuningContext, entrants: Sequence[Result], default: Config | None = None, energy: bool = False
 ) -> Final:
-    """The entrants have passed the gate on one problem. Gains are over the one whose config is `default`."""
+    """Races entrants that have passed the gate on one problem, beside the peers.
+
+    Gains are over the one whose config is `default`.
+    """
     assert context.gpu
     problem = entrants[0].study.problem
     builds = [context.prepare(problem, entrant.config) for entrant in entrants]

@@ -12,7 +12,7 @@ _FEWEST = 8
 
 
 def importances(configs: Sequence[Config], speeds: Sequence[float]) -> dict[str, float]:
-    """Shares that sum to 1, of the knobs that vary. Empty if there are too few trials to tell."""
+    """The importance of each knob that varies, as shares that sum to 1. Empty if there are too few trials to tell."""
     names = [name for name in configs[0] if all(name in config for config in configs)] if configs else []
     values = {name: list(dict.fromkeys(config[name] for config in configs)) for name in names}
     knobs: dict[str, BaseDistribution] = {n: CategoricalDistribution(each) for n, each in values.items() if each[1:]}

@@ -31,7 +31,10 @@ Watch = Callable[[Result, int, int], None]
 
 @dataclass(frozen=True)
 class Budget:
-    """`trials` counts distinct variants, stored ones included. With neither limit there is a default number."""
+    """When a search stops.
+
+    `trials` counts distinct variants, stored ones included. With neither limit there is a default number.
+    """
 
     trials: int | None = None
     seconds: float | None = None
@@ -40,7 +43,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`trials` are in the order in which they were tried. `new` of them come from this run."""
+    """What a search found. `trials` are in the order in which they were tried, and `new` of them come from this run."""
 
     study: Study
     trials: list[Result]
@@ -67,7 +70,10 @@ class Outcome:
 
 
 def _vague_win(ratio: Interval) -> bool:
-    """Every later score builds on a new leader's, so luck would add up until it kept the best out of the final."""
+    """Whether a win is too unsure to stand without a rematch.
+
+    Later scores build on a new leader's, so luck would add up until it kept the best out of the final.
+    """
     return ratio.median < 1 and ratio.high - ratio.low > _VAGUE
 
 
@@ -87,7 +93,10 @@ class Search:
     def run(
         self, budget: Budget, watch: Watch = lambda *_: None, final: bool = True, rivals: Sequence["Search"] = ()
     ) -> Outcome:
-        """`rivals` are other families' searches of the problem. Each gets the budget, and all share one final race."""
+        """Tries variants and holds the final race.
+
+        `rivals` are other families' searches of the problem: each gets the budget, and all share the final.
+        """
         searches = [self, *rivals]
         before = sum(len(search._results) for search in searches)
         for search in searches:
@@ -129,7 +138,10 @@ class Search:
             build.cancel()
 
     def _ranked(self) -> Iterator[Result]:
-        """Those that were timed and can be run again, by their drift-free score. Narrowing hides none of them."""
+        """The study's results that were timed and can be run again, by their drift-free score.
+
+        Narrowing hides none of them.
+        """
         known = {result.id: result for result in (*self._stored, *self._results.values())}.values()
         timed = sorted((result for result in known if result.score_us), key=lambda result: result.score_us or 0)
         return (r for r in timed if self._context.provider.offers(self._context.variant(self.study.problem, r.config)))
@@ -156,7 +168,9 @@ class Search:
         return result, [(result, own), (leader or result, other)]
 
     def _entrants(self) -> list[Result]:
-        """The best by score, and the two that a newcomer must beat: the default and the last final's winner."""
+        """The finalists: the best by score, and the two that a newcomer must beat, which are the default and the last
+        final's winner.
+        """
         ranked = list(self._ranked())
         mine = [result for result in ranked if self._results.get(config_key(result.config)) is result]
         default = [result for result in mine if result.config == self._space.default]

@@ -20,7 +20,7 @@ _MOST_HINTS = 64
 
 
 def _cost(result: Result) -> float | None:
-    """The logarithm of its microseconds: measured if they were, or else estimated."""
+    """The logarithm of a result's microseconds: measured if they were, or else estimated. None if it failed."""
     if result.status != "ok":
         return None
     estimated = result.estimated_tflops and flops_of(result.study.problem) / result.estimated_tflops / 1e6
@@ -41,7 +41,7 @@ def _hints(store: Store, study: Study, space: Space, family: Family | None) -> t
 
 
 class Proposer:
-    """The default goes first, and then what won on the nearest stored shape."""
+    """Names the configs to try. The default goes first, and then what won on the nearest stored shape."""
 
     def __init__(
         self, store: Store, study: Study, space: Space, family: Family | None, history: Sequence[Result], seed: int
@@ -66,7 +66,7 @@ class Proposer:
         return self._sampler.settled
 
     def propose(self) -> Config:
-        """There must be an untried config left."""
+        """The next config to try. There must be an untried one left."""
         trial = self._study.ask(self._sampler.distributions)
         self._pending[config_key(trial.params)] = trial
         self.taken += 1

@@ -28,7 +28,9 @@ _FIRST_TRIALS = 12
 
 
 class PriorSampler(optuna.samplers.BaseSampler):
-    """`prior` gives the logarithm of a config's estimated time. Trials hold the logarithm of the measured one.
+    """Chooses configs by a prior and what the trials add to it.
+
+    `prior` gives the logarithm of a config's estimated time, and trials hold the logarithm of the measured one.
 
     The `openers` go first. Every third trial after that goes to a named value that no trial has had yet, so that the
     estimate alone never rules out a whole technique. A value that a hint has had waits for the first few trials.
@@ -127,6 +129,6 @@ def _level(errors: Sequence[float | None]) -> float:
 
 
 def _tamed(errors: Sequence[float | None]) -> list[float | None]:
-    """Around their median, and with the worst capped."""
+    """The errors less their median, with the worst capped."""
     level = _level(errors)
     return [None if error is None else min(error - level, _WORST_ERROR) for error in errors]

@@ -19,7 +19,10 @@ _KINSHIP = 0.8  # between the errors on two shapes
 
 
 class Surrogate:
-    """Observations are added one at a time, each as a row of a Cholesky factor, and their values may come later."""
+    """A Gaussian process of the estimate's error.
+
+    Observations are added one at a time, each as a row of a Cholesky factor, and their values may come later.
+    """
 
     def __init__(self, space: Space, points: Sequence[Point], prior: Vector) -> None:
         self.prior = prior
@@ -44,7 +47,10 @@ class Surrogate:
         return alike
 
     def add(self, index: int, hint: bool = False) -> None:
-        """A `hint` is from another shape. Each shape has a level of its own, which is the 1 in the covariances."""
+        """Adds an observation of a config.
+
+        A `hint` is from another shape. Each shape has a level of its own, which is the 1 in the covariances.
+        """
         alike, count = self._alike(index), len(self)
         across = _KINSHIP * alike if hint else alike + 1
         if hint:

@@ -11,7 +11,10 @@ from fmhatune.store.results import Store, from_row, study_of
 
 
 def stamp(store: Store) -> str:
-    """It changes whenever the database does. A merge may change rows and add none, so the files count too."""
+    """Text that changes whenever the database does.
+
+    A merge may change rows and add none, so the files' times count too.
+    """
     last = [select(func.max(text("rowid"))).select_from(each) for each in (schema.results, schema.timings)]
     rows = store.rows(select(last[0].label("result"), last[1].label("timing")))
     return f"{list(map(dict, rows))} {_written(store.database.path)} {_written(store.database.log)}"
@@ -26,14 +29,14 @@ def _written(path: Path) -> int:
 
 
 def studies(store: Store) -> list[Study]:
-    """The one that was run last comes first."""
+    """Every study, with the one that was run last first."""
     rows = store.rows(select(schema.runs).order_by(schema.runs.c.started_at.desc()))
     with store.database.decoding():
         return list(dict.fromkeys(map(study_of, rows)))
 
 
 def peers(store: Store) -> dict[Study, list[PeerResult]]:
-    """Those of each study's last final race."""
+    """The peers in each study's last final race."""
     run = schema.runs.c
     query = select(schema.peers, *(column for column in run if column.name != "id")).join(schema.runs)
     by_run: dict[tuple[Study, str], list[PeerResult]] = {}
@@ -45,7 +48,7 @@ def peers(store: Store) -> dict[Study, list[PeerResult]]:
 
 
 def own_timings(store: Store, results: Collection[str]) -> dict[str, Timing]:
-    """By a result's id: its samples in its last final race, or else in its own trial."""
+    """Each result's samples by its id: from its last final race, or else from its own trial."""
     row, run = schema.timings.c, schema.runs.c
     query = select(schema.timings).join(schema.runs).where(row.result_id.in_(results))
     found: dict[str, Timing] = {}

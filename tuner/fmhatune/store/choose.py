@@ -12,14 +12,14 @@ from fmhatune_kernels.problem import Problem
 
 
 def in_order(results: Iterable[Result]) -> list[Result]:
-    """By problem, then study by study, each with its best first."""
+    """Sorts results by problem and then study by study, each with its best first."""
     results = list(results)
     age = {study: number for number, study in enumerate(dict.fromkeys(result.study for result in results))}
     return sorted(results, key=lambda r: (r.study.problem.order, r.study.arch, -age[r.study], r.rank))
 
 
 def _unlikeness(problem: Problem, study: Study) -> float:
-    """In doublings of the lengths, to which the other differences are put by judgement."""
+    """How unlike a problem a study is, in doublings of the lengths. The other differences are weighed by judgement."""
     other, here = study.problem, {card.name for card in machine.cards()}
     lengths = (abs(math.log2(problem.seq / other.seq)) + abs(math.log2(problem.seq_k / other.seq_k))) / 2
     width = abs(math.log2(problem.batch * problem.heads / (other.batch * other.heads))) / 4
@@ -38,7 +38,7 @@ def on_card(gpu: str | None, results: Iterable[Result]) -> list[Result]:
 
 
 def best_for(store: Store, problems: Collection[Problem], filters: Filters, gpu: str | None) -> list[Result]:
-    """For each of the problems that has a result, or for all that are stored if none is named."""
+    """The best result of each problem that has one, or of every stored problem if none is named."""
     bests = on_card(gpu, store.bests({**filters, **about(problems)}))
     return best_of_each([result for result in bests if not problems or result.study.problem in problems])
 

@@ -123,7 +123,7 @@ class Database:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Around code that makes records of rows. A cell that holds nonsense becomes a `UsageError`."""
+        """Wraps code that makes records of rows, so that a cell that holds nonsense becomes a `UsageError`."""
         try:
             yield
         except UsageError:
@@ -143,7 +143,10 @@ class Database:
         return str(revision)
 
     def _use_wal(self) -> None:
-        """The switch does not wait for a lock by itself, so tuners that start together try again."""
+        """Puts the file in WAL mode.
+
+        The switch does not wait for a lock by itself, so tuners that start together try again.
+        """
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:

@@ -44,7 +44,7 @@ def flatten(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Puts a quote before text that a spreadsheet would run as a formula."""
     starts_formula = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value[:1] in ("\t", "\r"))
     return f"'{value}" if starts_formula else value
 

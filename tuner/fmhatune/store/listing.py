@@ -48,7 +48,10 @@ def _runs_by_study(connection: Connection, *wanted: ColumnElement[bool]) -> dict
 
 
 def _has_knob(name: str, values: Collection[str]) -> ColumnElement[bool]:
-    """The `values` are as they are typed. SQLite would turn true and false into 1 and 0."""
+    """The condition that a knob has one of the `values`, which are as typed.
+
+    SQLite would turn true and false into 1 and 0.
+    """
     path = f"$.{json.dumps(name)}"
     as_text = cast(func.json_extract(_row.config, path), Text)
     return case({"true": "true", "false": "false"}, value=func.json_type(_row.config, path), else_=as_text).in_(values)
@@ -67,7 +70,7 @@ def _require_known(connection: Connection, knobs: Knobs, runs: Sequence[ColumnEl
 def _studies_in_order(
     connection: Connection, runs: Mapping[Study, str], wanted: Sequence[ColumnElement[bool]]
 ) -> Iterator[Study]:
-    """By problem and architecture, and then the study with the latest first result first."""
+    """Sorts studies by problem and architecture, and then with the latest first result first."""
     first_result = select(func.min(_row.created_at)).where(_OF_RUNS, *wanted)
     places = {study: (study.problem.order, study.arch) for study in runs}
     for _, group in itertools.groupby(sorted(runs, key=places.__getitem__), places.__getitem__):

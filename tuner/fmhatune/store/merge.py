@@ -26,7 +26,10 @@ def _rows(path: Path) -> dict[Table, list[dict[str, Any]]]:
 
 
 def _upsert(table: Table) -> Any:
-    """Only a result changes once it is stored, when a final race times it again. The later state wins."""
+    """The statement that adds a table's rows.
+
+    Only a result changes once it is stored, when a final race times it again, and then the later state wins.
+    """
     statement = insert(table)
     if table is not schema.results:
         return statement.on_conflict_do_nothing()
@@ -35,7 +38,7 @@ def _upsert(table: Table) -> Any:
 
 
 def merge(target: Path, sources: Sequence[Path]) -> int:
-    """All of them or none. Returns how many results were new."""
+    """Adds all the sources to the target, or none of them. Returns how many results were new."""
     database = Database(target)
     contents = [_rows(source) for source in sources]
     count = select(func.count()).select_from(schema.results)

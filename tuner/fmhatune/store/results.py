@@ -88,7 +88,10 @@ class Store:
             _add_race(connection, run, "final", race)
 
     def results(self, filters: Filters | None = None) -> list[Result]:
-        """Oldest first. `filters` gives the values allowed for a problem's fields and for columns of `runs`."""
+        """The stored results, oldest first.
+
+        `filters` gives the values allowed for a problem's fields and for columns of `runs`.
+        """
         return self._read(_joined(filters or {}).order_by(schema.results.c.created_at))
 
     def history(self, study: Study) -> list[Result]:

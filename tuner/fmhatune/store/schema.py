@@ -22,7 +22,7 @@ metadata = MetaData()
 
 
 class _Window(TypeDecorator[tuple[int, ...]]):
-    """As it is typed: LEFT,RIGHT."""
+    """A window, stored as it is typed: LEFT,RIGHT."""
 
     impl, cache_ok = Text, True
 

@@ -6,7 +6,10 @@ from fmhatune.records import Study
 
 
 def staleness(study: Study) -> str | None:
-    """The first field that differs, as far as this machine can tell. A user's own generator is not at hand to ask."""
+    """Why a study is stale, or None: the first field that differs from today's, as far as this machine can tell.
+
+    A user's own generator is not at hand to ask.
+    """
     if study.family is None and current_family(study.arch, study.source_hash) is None:
         return "source_hash: the kernel has been edited since"
     if (dsl := machine.installed("nvidia-cutlass-dsl")) not in (None, study.dsl_version):

@@ -92,7 +92,10 @@ class Worker:
         return not self._connection.closed
 
     def call(self, target: str, *arguments: Any, timeout: float, keep: bool = False) -> Any:
-        """With `keep` the value stays in the worker, where later calls reach it as `.method`."""
+        """Calls a function in the worker.
+
+        With `keep` the value stays there, where later calls reach it as `.method`.
+        """
         try:
             self._connection.send((target, arguments, keep))
             if not self._connection.poll(timeout):
@@ -118,7 +121,7 @@ class Worker:
             return 0
         try:
             return self._fork_server.end(self.pid)
-        except UsageError:  # Workers die with their nursery.
+        except UsageError:  # Workers die with their fork server.
             return -signal.SIGKILL
         finally:
             self._connection.close()

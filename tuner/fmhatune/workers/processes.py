@@ -1,4 +1,4 @@
-"""The nursery's own process: it imports the slow modules once, then forks a worker for each request.
+"""The fork server's own process: it imports the slow modules once, then forks a worker for each request.
 
 Run as `python -m fmhatune.workers.processes FD MODULE...`. When the coordinator goes, however it goes, the socket
 closes and every worker is killed.
@@ -23,7 +23,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _serve(connection: Connection) -> None:
-    """A target is `module:function`, or `.method` of the object that an earlier request asked to keep."""
+    """Answers a worker's requests.
+
+    A target is `module:function`, or `.method` of the object that an earlier request asked to keep.
+    """
     kept: Any = None
     while True:
         target, arguments, keep = connection.recv()
@@ -52,7 +55,10 @@ def _become_worker(channel: int, log: int) -> NoReturn:
 
 
 def _end(pid: int) -> int:
-    """A worker is reaped only here, so its id is never another process's when it is killed."""
+    """Kills a worker and gives its exit code.
+
+    It is reaped only here, so its id is never another process's when it is killed.
+    """
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError):
             kill(pid, signal.SIGKILL)

@@ -46,7 +46,10 @@ def _amount(name: str, text: str) -> float:
 
 
 def _window(name: str, text: str) -> tuple[int, int]:
-    """Python writes the sides of a pair as `127`, `127.0` or `np.int64(127)`, and no limit as `None`."""
+    """Parses a window's cell.
+
+    Python writes the sides of a pair as `127`, `127.0` or `np.int64(127)`, and no limit as `None`.
+    """
     if text.startswith(("(", "[")):
         text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text)
         text = re.sub(r"\.0\b", "", text).replace("none", "-1")

@@ -29,7 +29,7 @@ def _refuse_thousands(flag: str, text: str) -> None:
 
 
 def sizes(flag: str, text: str) -> list[int]:
-    """`4096`, `4k` or `1k,4k`."""
+    """Parses a size or a list of them: `4096`, `4k` or `1k,4k`."""
     _refuse_thousands(flag, text)
     found = [_SIZE.fullmatch(word.strip()) for word in text.split(",")]
     numbers = [_number(match) for match in found if match]
@@ -49,7 +49,7 @@ def list_remark(flag: str, text: str) -> str | None:
 
 
 def window(flag: str, text: str) -> tuple[int, int]:
-    """`LEFT,RIGHT`, where -1 is no limit."""
+    """Parses a window as `LEFT,RIGHT`, where -1 is no limit."""
     _refuse_thousands(flag, text)
     sides = [_SIDE.fullmatch(word) for word in re.split(r"\s*[,;]\s*|\s+", text.strip().strip("()[]").strip())]
     if len(sides) != 2 or not (sides[0] and sides[1]):
@@ -58,7 +58,7 @@ def window(flag: str, text: str) -> tuple[int, int]:
 
 
 def seconds(text: str, flag: str = "--time") -> float:
-    """`90`, `90s`, `10m` or `1h30m`."""
+    """Parses a duration: `90`, `90s`, `10m` or `1h30m`."""
     words = text.strip().lower()
     total = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION.findall(words))
     if _DURATION.sub("", words).strip() or total <= 0:
@@ -67,7 +67,7 @@ def seconds(text: str, flag: str = "--time") -> float:
 
 
 def narrowing(settings: Sequence[str] | None) -> dict[str, list[str]]:
-    """From `KNOB=V[,V]`. A knob that is set twice takes the values of both."""
+    """Parses settings of the form `KNOB=V[,V]`. A knob that is set twice takes the values of both."""
     values: dict[str, list[str]] = {}
     for setting in settings or ():
         name, equals, text = setting.partition("=")
@@ -78,7 +78,10 @@ def narrowing(settings: Sequence[str] | None) -> dict[str, list[str]]:
 
 
 def config(text: str | None) -> dict[str, Any] | None:
-    """A JSON object of knobs, or a file with one. A result, or an export of one result, names its config."""
+    """Parses a JSON object of knobs, or reads a file with one.
+
+    A result, or an export of one result, names its config.
+    """
     if text is None:
         return None
     inline = text.lstrip().startswith(("{", "["))
@@ -106,7 +109,7 @@ def config(text: str | None) -> dict[str, Any] | None:
 
 
 def label(text: str | None) -> str | None:
-    """Bytes that are not UTF-8 reach Python as surrogates, which no database takes."""
+    """Checks a label. Bytes that are not UTF-8 reach Python as surrogates, which no database takes."""
     try:
         return text.encode().decode() if text else None
     except UnicodeError:
