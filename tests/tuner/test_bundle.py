@@ -70,7 +70,7 @@ DAMAGE = {
     "is missing": lambda members, _: members.popitem(),
     "does not belong": _escape,
     "lacks the files": lambda _, manifest: manifest["kernels"][0].update(folder="../.."),
-    "newer fmhatune": lambda _, manifest: manifest.update(version=2),
+    "newer fmhatune": lambda _, manifest: manifest.update(version=3),
     "built for cpu": lambda _, manifest: manifest.update(cpu="z80"),
     "not a bundle": lambda _, manifest: manifest.clear(),
     "damaged": lambda _, manifest: manifest.pop("kernels"),

@@ -101,7 +101,7 @@ def test_an_export_that_drops_problems_keeps_the_old_table(tune):
 
 
 @pytest.mark.usefixtures("no_gpu")
-@pytest.mark.parametrize(("old", "new"), [("NVIDIA H100", "NVIDIA H200"), ('"version": 1', '"version": 2')])
+@pytest.mark.parametrize(("old", "new"), [("NVIDIA H100", "NVIDIA H200"), ('"version": 1', '"version": 3')])
 def test_a_table_of_another_card_or_version_is_kept(tune, old, new):
     add()
     Path("t.json").write_text(text := tune("export --json").out.replace(old, new))

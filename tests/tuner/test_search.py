@@ -120,6 +120,7 @@ def test_results_of_another_study_are_not_reused(tune, monkeypatch, change):
     if change == "source":
         monkeypatch.setitem(vars(family_of("sm90")), "source_hash", "edited")
         monkeypatch.setitem(vars(family_of("sm90")), "source_hashes", ("edited",))
+        monkeypatch.setitem(vars(family_of("sm90")), "build_hash", "edited")
     if change == "dsl":
         monkeypatch.setattr(compiler, "version", lambda _: "4.10.0")
         monkeypatch.setattr(machine, "installed", lambda _: "4.10.0")
