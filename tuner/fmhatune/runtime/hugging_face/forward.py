@@ -1,0 +1,151 @@
+"""The attention function that Transformers' layers call. What it cannot compute exactly, it refuses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmhatune.runtime.hugging_face.layout import layout_of
+from fmhatune.runtime.hugging_face.masks import Description, Mask, Refusal
+from fmhatune.runtime.operator import Attention
+
+IMPLEMENTATIONS: dict[str, Attention] = {}  # By their names in Transformers, since an operator takes no objects.
+
+# Models hand attention whatever keywords they were called with. These are known to leave its result alone.
+_HARMLESS = frozenset(
+    {
+        *("position_ids", "cache_position", "seq_idx", "max_length_q", "max_length_k"),  # The mask has what they say.
+        *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+        *("labels", "shift_labels", "num_items_in_batch", "token_type_ids", "deterministic"),
+    }
+)
+_UNSUPPORTED = {
+    "s_aux": "attention sinks",
+    "position_bias": "a position bias",
+    "head_mask": "a head mask",
+    "cache": "a paged cache",
+    "indices": "a sparse selection of keys",
+    "block_indices": "a sparse selection of keys",
+}
+
+
+def _check_keywords(dropout: float, output_attentions: bool | None, others: dict[str, Any]) -> None:
+    if dropout:
+        raise ValueError("dropout is not supported: call eval() on the model")
+    if output_attentions:
+        raise ValueError("output_attentions needs the matrix of probabilities, which the kernels never store")
+    for name, value in others.items():
+        if value is None or name in _HARMLESS:
+            continue
+        if name in _UNSUPPORTED:
+            raise ValueError(f"it needs {_UNSUPPORTED[name]} ({name})")
+        raise ValueError(f"the keyword {name} is unknown, and might change the result")
+
+
+def _description(mask: Any, q: Tensor, k: Tensor, causal: bool, sliding_window: int | None) -> Description:
+    """A mask decides. Only where the model gave none does its word on causality count."""
+    if mask is None:
+        if sliding_window and sliding_window < k.shape[1]:
+            raise ValueError("it gives a sliding_window but no mask")
+        return Description(causal, None)
+    if not isinstance(mask, Mask) or mask.description is None:
+        raise ValueError("an arbitrary mask is not supported, whether the model or its caller made it")
+    if mask.shape[2] != q.shape[1] or mask.shape[3] != k.shape[1]:
+        raise ValueError(f"its mask of {tuple(mask.shape)} is not for {q.shape[1]} queries and {k.shape[1]} keys")
+    return mask.description
+
+
+def _documents(starts_q: Tensor | None, starts_k: Tensor | None) -> Tensor | None:
+    """Both cumulative lengths, stacked on the CPU."""
+    if starts_q is None and starts_k is None:
+        return None
+    if starts_q is None or starts_k is None or starts_q.ndim != 1 or starts_q.shape != starts_k.shape:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must both be given, as vectors of one length")
+    return torch.stack([starts_q, starts_k]).long().cpu()
+
+
+def _attend(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    documents: Tensor | None,
+    causal: bool,
+    window: list[int] | None,
+    spans: Tensor | None,
+    real: Tensor | None,
+    first_query: Tensor | None,
+) -> Tensor:
+    """Attention under the `Description` that the last five arguments make up. A query that is left out gives 0."""
+    attention = IMPLEMENTATIONS[name]
+    mask = Description(causal, (window[0], window[1]) if window else None, spans, real, first_query)
+    layout = layout_of(mask, documents, (q.shape[0], q.shape[1], k.shape[1]), q.device)
+    options: dict[str, Any] = {"causal": layout.causal, "scale": scale, "window": layout.window, "softcap": softcap}
+    if layout.packed is None:
+        o: Tensor = attention(q, k[:, layout.keys], v[:, layout.keys], **options)
+        return o
+    queries, keys = layout.packed
+    tensors = q[queries.places], k[keys.places], v[keys.places]
+    o = _new_output(q, v).zero_()
+    o[queries.places] = attention.varlen(
+        *tensors, queries.starts, keys.starts, queries.longest, keys.longest, **options
+    )
+    return o
+
+
+def _new_output(q: Tensor, v: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _attend_or_refuse(*arguments: Any) -> Tensor:
+    try:
+        return _attend(*arguments)
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+
+
+# The choice of kernel depends on a mask's values, which torch.compile cannot trace and a CUDA graph cannot replay.
+_attend_opaquely = torch.library.custom_op(
+    "fmhatune::masked_attention",
+    _attend_or_refuse,
+    mutates_args=(),
+    schema=torch.library.infer_schema(_attend, mutates_args=()),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_attend_opaquely.register_fake(lambda name, q, k, v, *_: _new_output(q, v))
+
+
+def forward(
+    name: str,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, seq, hd) tensors, and gives (batch, seq, heads, hd) with no attention probabilities."""
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    try:
+        _check_keywords(dropout, output_attentions, others)
+        mask = _description(attention_mask, q, k, bool(causal), sliding_window)
+        documents = _documents(cu_seq_lens_q, cu_seq_lens_k)
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    opaque = torch.compiler.is_compiling() and not (mask.is_static and documents is None)
+    attend = _attend_opaquely if opaque else _attend_or_refuse
+    return attend(name, q, k, v, scaling, softcap, documents, *mask), None

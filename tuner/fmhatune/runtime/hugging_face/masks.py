@@ -1,0 +1,187 @@
+"""Answers a model's request for an attention mask with a description of it, in place of a (queries, keys) matrix.
+
+Nothing here branches on a tensor's values, so torch.compile can trace it. Nothing is refused here either, since a
+model may build a mask that none of its layers uses.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmhatune.errors import UsageError
+from fmhatune_kernels.problem import Window
+
+MaskFunction = Callable[..., Tensor]  # Whether a query sees a key, from (batch, head, query, key) indices.
+
+_PAIRS_AT_ONCE = 2**26
+_COPIES = (Tensor.to, Tensor.contiguous, Tensor.clone, Tensor.detach)
+# What models and torch.compile ask about a tensor, without reading its values.
+_QUESTIONS = (
+    "__get__",
+    "__len__",
+    "dim",
+    "size",
+    "stride",
+    "numel",
+    "element_size",
+    "storage_offset",
+    "untyped_storage",
+)
+
+
+class Refusal(UsageError):
+    """The kernels cannot compute what a model asks for. Its argument is the cause."""
+
+    def __str__(self) -> str:
+        return f"fmhatune cannot run this model's attention: {self.args[0]}"
+
+
+class OwnAttention(Refusal):
+    """A model does some of attention's work in its own code, where the kernels cannot take it over."""
+
+
+class Description(NamedTuple):
+    """Which keys each query sees. Its tensors are on the CPU.
+
+    With `spans`, `causal` and `window` are only what the model seemed to ask for, and so the kernel to try first.
+    """
+
+    causal: bool
+    window: Window | None
+    spans: Tensor | None = None  # (2, batch, queries): the first key seen, or -1 if there are gaps, and how many
+    real: Tensor | None = None  # (batch, keys or fewer): false for padding
+    first_query: Tensor | None = None  # the key at the first query's position, if the last query's is not the last key
+
+    @property
+    def is_static(self) -> bool:
+        """Whether causality and the window say it all."""
+        return self.spans is None and self.real is None and self.first_query is None
+
+
+class Mask(Tensor):
+    """A description in the guise of a (batch, 1, queries, keys) tensor, which is all that models will pass on.
+
+    It has no values. So a model that computes with it is stopped, where it would otherwise run unmasked.
+    """
+
+    description: Description | None = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _COPIES and isinstance(args[0], Mask):
+            return args[0]
+        if func is Tensor.__getitem__ and isinstance(args[0], Mask):
+            return _slice(*args)
+        name = func.__name__
+        if name in _QUESTIONS or name.lstrip("_").startswith(("is_", "has_")):
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        raise OwnAttention(f"it computes with the mask itself ({name.strip('_')})")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Mask({self.description})"
+
+
+def _carrying(description: Description, shape: tuple[int, ...], device: Any) -> Mask:
+    mask = torch.empty((), dtype=torch.bool, device=device).expand(shape).as_subclass(Mask)
+    mask.description = description
+    return mask
+
+
+def _slice(mask: Mask, index: Any) -> Mask:
+    """Layers trim a mask to the keys that they have, and some drop the first queries, whose logits are not wanted."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if mask.description is None or not all(part is Ellipsis or isinstance(part, slice) for part in parts):
+        raise OwnAttention("it picks values out of the mask itself")
+    batch, _, queries, keys = mask.shape
+    shape = torch.empty(mask.shape, device="meta")[index].shape
+    if shape == mask.shape:
+        return mask
+    takes_the_last = len(parts) == 4 and parts[2] is not Ellipsis and parts[2].stop is None and parts[2].step is None
+    if not takes_the_last or shape != (batch, 1, shape[2], keys):
+        raise OwnAttention("it cuts the mask itself")
+    causal, window, spans, real, first_query = mask.description
+    dropped = queries - shape[2]
+    spans = None if spans is None else spans[..., dropped:]
+    first_query = None if first_query is None else first_query + dropped
+    return _carrying(Description(causal, window, spans, real, first_query), shape, mask.device)
+
+
+def _made_alike(one: Any, other: Any) -> bool:
+    """Whether two mask functions have the same code, and closures that hold the same functions and numbers."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_made_alike, one, other))
+    if hasattr(one, "__code__") and one.__code__ is getattr(other, "__code__", None):
+        closures = [tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (one, other)]
+        return _made_alike(*closures)
+    return type(one) is type(other) is int and one == other
+
+
+def _is_standard(function: MaskFunction, causal: bool, local_size: int | None) -> bool:
+    """Whether it is Transformers' own function for just this causality and window, which need not be evaluated."""
+    from transformers import masking_utils
+
+    if local_size is None:
+        return function is (masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function)
+    if torch.compiler.is_compiling() or local_size < 1:  # torch.compile cannot look into closures.
+        return False
+    if causal:
+        return _made_alike(function, masking_utils.sliding_window_causal_mask_function(local_size))
+    return _made_alike(function, masking_utils.sliding_window_bidirectional_mask_function(local_size))
+
+
+def _spans(seen: Tensor) -> Tensor:
+    """`Description.spans`, from booleans whose last dimension is the keys."""
+    first = seen.to(torch.uint8).argmax(-1)
+    runs = seen[..., 0] + (seen[..., 1:] & ~seen[..., :-1]).sum(-1)
+    return torch.stack([torch.where(runs > 1, -1, first), seen.sum(-1)])
+
+
+def evaluate(function: MaskFunction, batch: int, queries: int, keys: int, q_offset: Any, **options: Any) -> Tensor:
+    """The spans of any mask function. It is evaluated as for SDPA, but for a bounded number of queries at a time."""
+    from transformers.masking_utils import sdpa_mask
+
+    def part(first: int, rows: int) -> Tensor:
+        seen = sdpa_mask(
+            batch, rows, keys, q_offset + first, mask_function=function, allow_is_causal_skip=False, **options
+        )
+        return _spans(seen[:, 0])
+
+    if torch.compiler.is_compiling():  # The compiler fuses the matrix away, and a loop would fix its lengths.
+        return part(0, queries)
+    step = max(_PAIRS_AT_ONCE // (batch * keys), 1)
+    return torch.cat([part(first, min(step, queries - first)) for first in range(0, queries, step)], -1)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: MaskFunction,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: Any = None,
+    **others: Any,
+) -> Mask:
+    """What Transformers calls to build a mask. A static cache gives `q_offset` as a tensor, and changes it in place."""
+    causal = "allow_is_bidirectional_skip" not in others
+    window = None
+    if local_size:
+        window = (local_size - 1, 0) if causal else (local_size, local_size)  # A causal window counts the query's key.
+
+    spans = real = first_query = None
+    if not _is_standard(mask_function, causal, local_size):
+        options = {"kv_offset": kv_offset, "use_vmap": use_vmap, "device": device}
+        spans = evaluate(mask_function, batch_size, q_length, kv_length, q_offset, **options).cpu()
+    if attention_mask is not None:
+        real = attention_mask[:, kv_offset : kv_offset + kv_length].bool().cpu()
+    if isinstance(q_offset, Tensor):
+        first_query = (q_offset - kv_offset).cpu()
+    elif q_offset - kv_offset != kv_length - q_length and (causal or window or spans is not None):
+        first_query = torch.full((), q_offset - kv_offset, device=device).cpu()
+    description = Description(causal, window, spans, real, first_query)
+    return _carrying(description, (batch_size, 1, q_length, kv_length), device)
