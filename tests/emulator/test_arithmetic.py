@@ -254,7 +254,7 @@ def test_lanes_exchange_and_diverge(instruction, expected):
     )
 
 
-def test_atomics_hand_out_each_ticket_once_across_blocks():
+def test_atomics_hand_out_each_ticket_once_across_ctas():
     counter, tickets = words(2), words(192)
     body = f"""atom.global.add.u32 %r0, [%counter], 1; red.relaxed.gpu.global.max.s32 [%counter+4], %r0;
         {element("tickets", 4, "%r0")} atom.global.add.u32 %r0, [%d7], 1; griddepcontrol.wait;"""

@@ -56,7 +56,7 @@ def test_a_store_writes_only_inside_the_tensor():
     assert torch.equal(whole, expected)
 
 
-def test_each_block_of_a_cluster_multicasts_its_half():
+def test_each_cta_of_a_cluster_multicasts_its_half():
     source, out = numbered(16, 8), torch.zeros(2, 16, 8, dtype=torch.int16)
     body = f"""{expecting(256)} mad.lo.u32 %r2, %rank, 128, %s; mul.lo.u32 %r3, %rank, 8;
         @%first {LOAD}.multicast::cluster [%r2], [%map, {{0, %r3}}], [%s+2048], MASK; {DUMP}"""
@@ -117,7 +117,7 @@ def test_ldmatrix_and_stmatrix(transposed):
     assert torch.equal(back, source)
 
 
-def test_launch_control_runs_every_block_once():
+def test_launch_control_runs_every_cta_once():
     body = f"""mbarrier.init.shared.b64 [%s+16], 1; mov.u32 %r0, %ctaid.x; mov.u32 %r1, 0; .reg .b128 answer;
         WORK: {element("done", 4, "%r0")} red.global.add.u32 [%d7], 1;
         mbarrier.arrive.expect_tx.shared.b64 _, [%s+16], 16;
@@ -128,4 +128,4 @@ def test_launch_control_runs_every_block_once():
     done = words(20)
     outcome = emulator.run(launch(body, threads=1, blocks=20, done=done))
     assert (outcome.findings, done.tolist()) == ([], [1] * 20)
-    assert 0 in outcome.counts.instructions  # Some block never started, because another took its work.
+    assert 0 in outcome.counts.instructions  # Some CTA never started, because another took its work.

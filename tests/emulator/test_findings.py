@@ -61,8 +61,8 @@ def test_a_wait_that_could_be_lapped_is_found_even_when_it_passes():
 def test_a_race_is_found_whichever_warp_goes_first():
     body = "@%lead st.shared.b32 [%mine], %t;\n{}\n@!%lead ld.shared.b32 %r0, [%mine+-128];"
     message = always("race", body.format(""), threads=64)
-    assert "the write by warp 0 of block (0, 0, 0), `st.shared` at PTX line 10" in message
-    assert "the read by warp 1 of block (0, 0, 0), `ld.shared` at PTX line 12" in message
+    assert "the write by warp 0 of CTA (0, 0, 0), `st.shared` at PTX line 10" in message
+    assert "the read by warp 1 of CTA (0, 0, 0), `ld.shared` at PTX line 12" in message
     clean(body.format("bar.sync 0;"), threads=64)
 
 
@@ -101,12 +101,12 @@ def test_a_copy_of_ordinary_stores_needs_a_proxy_fence_on_either_side_of_the_bar
     assert x.tolist() == list(range(32, 64))
 
 
-def test_a_block_must_not_exit_under_a_copy():
+def test_a_cta_must_not_exit_under_a_copy():
     assert "can exit before" in always("race", fetch(), x=words(32))
     always("race", "st.shared.b32 [%mine], %t; fence.proxy.async;" + STORE, x=words(32))
 
 
-def test_a_block_must_not_exit_under_its_neighbours_signal():
+def test_a_cta_must_not_exit_under_its_neighbours_signal():
     sync = "barrier.cluster.arrive; barrier.cluster.wait;"
     body = f"""{INIT.format(1)} {sync} xor.b32 %r0, %rank, 1; mapa.shared::cluster.u32 %r0, %s, %r0;
         @%first mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%r0+512];"""

@@ -12,7 +12,7 @@ SMEM = 2 * OPERAND_BYTES + 16
 SYNC = (
     "tcgen05.fence::before_thread_sync; barrier.cluster.arrive; barrier.cluster.wait; tcgen05.fence::after_thread_sync;"
 )
-# Each block copies its own image into shared memory.
+# Each CTA copies its own image into shared memory.
 FILL = f"""mul.lo.u32 %r150, %t, 16; mad.wide.u32 %d6, %rank, {2 * OPERAND_BYTES}, %image;
     COPY: mad.wide.u32 %d7, %r150, 1, %d6; ld.global.v4.b32 {registers(0, 4)}, [%d7]; add.u32 %r151, %s, %r150;
     st.shared.v4.b32 [%r151], {registers(0, 4)}; add.u32 %r150, %r150, 2048;

@@ -105,20 +105,20 @@ def _describe(buffer: Buffer) -> _Buffer:
 
 
 def _warps(launch: Launch) -> tuple[int, int]:
-    """The number of blocks, and of warps in each."""
+    """The number of CTAs, and of warps in each."""
     for name, sizes in (("grid", launch.grid), ("block", launch.block), ("cluster", launch.cluster)):
         if len(sizes) != 3 or not all(0 < size < 1 << 31 for size in sizes):
             raise UsageError(f"a {name} cannot be {list(sizes)}")
     if not 0 <= launch.smem < 1 << 31:
-        raise UsageError(f"a block cannot have {launch.smem} bytes of shared memory")
-    blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // 32)
-    if blocks * warps > _MOST_WARPS:
-        raise UsageError(f"a launch of {blocks * warps} warps is too large to emulate; the most is {_MOST_WARPS}")
-    return blocks, warps
+        raise UsageError(f"a CTA cannot have {launch.smem} bytes of shared memory")
+    ctas, warps = math.prod(launch.grid), -(-math.prod(launch.block) // 32)
+    if ctas * warps > _MOST_WARPS:
+        raise UsageError(f"a launch of {ctas * warps} warps is too large to emulate; the most is {_MOST_WARPS}")
+    return ctas, warps
 
 
 def blank_counts(launch: Launch) -> NDArray[np.int64]:
-    """Where the core counts each warp's work: blocks by warps by the fields of `Counts`."""
+    """Where the core counts each warp's work: CTAs by warps by the fields of `Counts`."""
     return np.zeros((*_warps(launch), len(fields(Counts))), np.int64)
 
 

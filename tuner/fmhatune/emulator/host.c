@@ -27,7 +27,7 @@ static _Thread_local char error[1024];
 
 extern int __tvm_ffi_fwd(void* handle, const void* arguments, int32_t count, void* result);
 
-/* Gives null, or why the host code refused. */
+/* Calls the kernel's host code. Gives null, or why it refused its arguments. */
 EXPORT const char* call_host(const void* arguments, int32_t count, Launched on_launch) {
   uint64_t result[2] = {0, 0};
   launched = on_launch;
@@ -56,7 +56,9 @@ int cuda_dialect_init_library_once(void** library, void* load_binary, int (*get_
   return status;
 }
 
-void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message) { snprintf(error, sizeof error, "%s", message); }
+void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message) {
+  snprintf(error, sizeof error, "%s", message);
+}
 
 void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int32_t count) {
   error[0] = 0;
@@ -64,7 +66,9 @@ void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int
     if (parts[n]) strncat(error, parts[n], sizeof error - strlen(error) - 1);
 }
 
-void CuteDSLRT_TVMFFISetRaisedCudaError(int code) { snprintf(error, sizeof error, "the host code gave CUDA error %d", code); }
+void CuteDSLRT_TVMFFISetRaisedCudaError(int code) {
+  snprintf(error, sizeof error, "the host code gave CUDA error %d", code);
+}
 void CuteDSLRT_TVMFFISetRaisedCudaLaunchError(int code) { CuteDSLRT_TVMFFISetRaisedCudaError(code); }
 
 int _cudaDeviceGetAttribute(int* value, int attribute, int device) {
@@ -72,8 +76,14 @@ int _cudaDeviceGetAttribute(int* value, int attribute, int device) {
   return 0;
 }
 
-int _cuKernelGetAttribute(int* value, int attribute, void* kernel, int device) { return *value = 0; }
-int _cudaGetDevice(int* device) { return *device = 0; }
+int _cuKernelGetAttribute(int* value, int attribute, void* kernel, int device) {
+  *value = 0;
+  return 0;
+}
+int _cudaGetDevice(int* device) {
+  *device = 0;
+  return 0;
+}
 
 /* No module is loaded, so the rest have nothing to do. */
 void* TVMFFIEnvGetStream(int32_t device_type, int32_t device) { return 0; }

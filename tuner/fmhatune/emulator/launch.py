@@ -18,10 +18,12 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
+    """A kernel's PTX, with all that CUDA would be given to run it."""
+
     ptx: str
-    grid: Dim3
-    block: Dim3
-    cluster: Dim3
+    grid: Dim3  # In CTAs.
+    block: Dim3  # The threads of one CTA.
+    cluster: Dim3  # In CTAs.
     smem: int  # Bytes of dynamic shared memory.
     params: tuple[bytes, ...]
     buffers: tuple[Buffer, ...]

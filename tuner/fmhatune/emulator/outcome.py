@@ -16,7 +16,7 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """Each field has a row for each block, x fastest, and a column for each warp.
+    """Each field has a row for each CTA, x fastest, and a column for each warp.
 
     Asynchronous work counts for the warp that issued it. The fields are in the order of `Unit` in native/program.h.
     """

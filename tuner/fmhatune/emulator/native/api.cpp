@@ -1,18 +1,23 @@
-// What Python calls.
+// The entry points that core.py and trace.py call.
 #include <cfenv>
 
 #include "trace.h"
 
 namespace {
 
-// The caller may have set another rounding mode, or flushing of subnormals.
+// Puts IEEE's default arithmetic in force while it lives. The caller may have another rounding mode, or flush
+// subnormals.
 struct DefaultArithmetic {
   fenv_t saved;
-  DefaultArithmetic() { fegetenv(&saved), fesetenv(FE_DFL_ENV); }
+  DefaultArithmetic() {
+    fegetenv(&saved);
+    fesetenv(FE_DFL_ENV);
+  }
   ~DefaultArithmetic() { fesetenv(&saved); }
 };
 
-// A kernel is usually run several times in a row, and decoding it takes as long as a small run.
+// The program for a PTX text. The last one is kept: a kernel is usually run several times in a row, and decoding it
+// takes as long as a small run.
 const Program& decoded(string_view text) {
   thread_local string last_text;
   thread_local std::unique_ptr<Program> program;

@@ -32,7 +32,9 @@ using std::string;
 using std::string_view;
 using std::vector;
 
-constexpr u32 WARP = 32, ALL = ~0u, NONE = ~0u;
+constexpr u32 WARP = 32;
+constexpr u32 ALL = ~0u;
+constexpr u32 NONE = ~0u;
 
 // The input is not PTX, or not a launch of it.
 struct Malformed {
@@ -103,7 +105,7 @@ inline constexpr Lanes LANE_BIT = [] {
   return bits;
 }();
 
-// The lanes in which a predicate is true.
+// The mask of the lanes in which a predicate is true.
 inline u32 ballot(const Lanes& predicate) {
   u32 mask = 0;
 #pragma GCC unroll 1
@@ -122,7 +124,8 @@ T load(const void* from) {
 struct Random {
   u64 state;
   u64 next() {
-    u64 z = state += 0x9e3779b97f4a7c15;
+    state += 0x9e3779b97f4a7c15;
+    u64 z = state;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
     return z ^ z >> 31;

@@ -3,25 +3,32 @@
 
 namespace {
 
-constexpr u32 MOST_AGENTS = 8192, REGISTER_FILE = 65536, MOST_UNDEFINED_READS = 3, STEPS_PER_SLICE = 8;
+constexpr u32 MOST_AGENTS = 8192;
+constexpr u32 REGISTER_FILE = 65536;
+constexpr u32 MOST_UNDEFINED_READS = 3;
+constexpr u32 STEPS_PER_SLICE = 8;
 
-// What ptxas gives a kernel that uses setmaxnreg: all that its directives allow.
+// The registers that a thread starts with. ptxas gives a kernel that uses setmaxnreg all that its directives allow.
 u32 registers_at_launch(const Launch& launch) {
   auto directive = [&](string_view name, u32 otherwise) {
     auto found = launch.program.module.directives.find(name);
     return found == launch.program.module.directives.end() || found->second.empty() ? otherwise : found->second[0];
   };
-  u32 blocks = std::clamp(directive(".minnctapersm", 1), 1u, 32u);
-  u32 share = REGISTER_FILE / (blocks * ((launch.warps_per_block() + 3) / 4 * 4) * WARP) / 8 * 8;
+  u32 ctas_per_sm = std::clamp(directive(".minnctapersm", 1), 1u, 32u);
+  u32 share = REGISTER_FILE / (ctas_per_sm * ((launch.warps_per_cta() + 3) / 4 * 4) * WARP) / 8 * 8;
   return std::min({share, (std::min(directive(".maxnreg", 256), 256u) + 7) / 8 * 8});
 }
 
-// "4-7, 9" from ascending numbers.
+// Writes ascending numbers as ranges, such as "4-7, 9".
 string ranges(const vector<u32>& numbers) {
   string text;
-  for (size_t first = 0, last; first < numbers.size(); first = last + 1) {
-    for (last = first; last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1;) last++;
-    text += cat(first ? ", " : "", numbers[first], last > first ? cat("-", numbers[last]) : "");
+  size_t first = 0;
+  while (first < numbers.size()) {
+    size_t last = first;
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) last++;
+    text += cat(first ? ", " : "", numbers[first]);
+    if (last > first) text += cat("-", numbers[last]);
+    first = last + 1;
   }
   return text;
 }
@@ -29,13 +36,13 @@ string ranges(const vector<u32>& numbers) {
 }  // namespace
 
 void Storage::fit(const Launch& launch) {
-  blocks.resize(volume(launch.request.cluster));
-  size_t slots = size_t(launch.program.slots) * launch.warps_per_block() * blocks.size();
+  memories.resize(volume(launch.request.cluster));
+  size_t slots = size_t(launch.program.slots) * launch.warps_per_cta() * memories.size();
   regs.assign(slots, {});
   marks.resize(slots);
 }
 
-Cta::Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index)
+Cta::Cta(Cluster& cluster, CtaMemory& memory, u32 rank, Dim3 index)
     : cluster(cluster), memory(memory), rank(rank), index(index) {
   u32 size = cluster.program.dynamic_start + cluster.launch.request.dynamic_shared;
   memory.shared.assign(size, POISON);
@@ -53,21 +60,23 @@ string Cta::describe_shared(u32 offset) const {
 
 void Cta::outside_shared(u64 offset, u32 size) const {
   fault("bounds", size, " bytes at shared byte ", i64(offset) - cluster.program.dynamic_start,
-        " are outside the block's ", cluster.launch.request.dynamic_shared);
+        " are outside the CTA's ", cluster.launch.request.dynamic_shared);
 }
 
 Cta& Cta::peer() {
-  if ((rank ^ 1) >= cluster.ctas.size()) fault("invalid", ".cta_group::2 needs a pair of blocks in the cluster");
+  if ((rank ^ 1) >= cluster.ctas.size()) fault("invalid", ".cta_group::2 needs a pair of CTAs in the cluster");
   return cluster.ctas[rank ^ 1];
 }
 
 SharedPlace Cta::locate(Space space, u64 address, u32 size, u32 alignment) {
   if (space == Space::Generic && (address ^ window(Space::Shared)) >> 32)
     fault("bounds", "the generic address ", Hex{address}, " is not in shared memory");
-  u32 owner = u32(address) >> RANK_SHIFT, offset = field(address, 0, RANK_SHIFT);
-  if (space == Space::Shared ? owner != rank : owner >= cluster.ctas.size())
+  u32 owner = u32(address) >> RANK_SHIFT;
+  u32 offset = field(address, 0, RANK_SHIFT);
+  if (space == Space::Shared ? owner != rank : owner >= cluster.ctas.size()) {
     fault("bounds", "the shared address ", Hex{u32(address)}, " is outside this ",
-          space == Space::Shared ? "block" : "cluster");
+          space == Space::Shared ? "CTA" : "cluster");
+  }
   check_shared(offset, size);
   if (offset & (alignment - 1))
     fault("misaligned", describe_shared(offset), " is not aligned to ", alignment, " bytes");
@@ -82,18 +91,18 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
   const Request& request = launch.request;
   starting_registers = registers_at_launch(launch);
   steps_allowed = request.step_limit;
-  u32 per_block = launch.warps_per_block();
-  for (u32 rank = 0; rank < storage.blocks.size(); rank++) {
+  u32 per_cta = launch.warps_per_cta();
+  for (u32 rank = 0; rank < storage.memories.size(); rank++) {
     Dim3 at = unflatten(rank, request.cluster);
     for (u32 axis = 0; axis < 3; axis++) at[axis] += index[axis] * request.cluster[axis];
-    Cta& cta = ctas.emplace_back(*this, storage.blocks[rank], rank, at);
-    u64 block = at[0] + u64(request.grid[0]) * (at[1] + u64(request.grid[1]) * at[2]);
-    for (u32 n = 0; n < per_block; n++) {
-      size_t slot = size_t(rank * per_block + n) * program.slots;
+    Cta& cta = ctas.emplace_back(*this, storage.memories[rank], rank, at);
+    u64 cta_number = at[0] + u64(request.grid[0]) * (at[1] + u64(request.grid[1]) * at[2]);
+    for (u32 n = 0; n < per_cta; n++) {
+      size_t slot = size_t(rank * per_cta + n) * program.slots;
       warps.emplace_back(cta, n, &storage.regs[slot], &storage.marks[slot],
-                         request.counts + (block * per_block + n) * UNITS);
+                         request.counts + (cta_number * per_cta + n) * UNITS);
     }
-    cta.live_warps = per_block;
+    cta.live_warps = per_cta;
   }
   live_warps = warps.size();
   agents = 2 * generic_agents();
@@ -103,7 +112,9 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
 u32 Cluster::new_agent() {
   if (agents == MOST_AGENTS)
     fault("unsupported", "a cluster with this many mbarriers and issuing threads is not emulated");
-  return agents++;
+  u32 agent = agents;
+  agents++;
+  return agent;
 }
 
 void Cluster::blame(const Fault& cause, u32 warp, const Inst& inst) const {
@@ -133,15 +144,21 @@ bool Cluster::advance() {
   for (Queue* queue : queues) choices += queue->done < queue->issued;
   if (!choices) return false;
   u32 choice = launch.random.below(choices);
-  for (Queue* queue : queues)
-    if (queue->done < queue->issued && !choice--) return finish(*queue, queue->done + 1), true;
+  for (Queue* queue : queues) {
+    if (queue->done == queue->issued) continue;
+    if (choice == 0) {
+      finish(*queue, queue->done + 1);
+      return true;
+    }
+    choice--;
+  }
   std::swap(unordered[choice], unordered.back());
   happen(unordered.back());
   unordered.pop_back();
   return true;
 }
 
-// The warp of highest priority that can run does, so some warps get as far ahead as their barriers let them.
+// Gives the warp of highest priority that can run, so that some warps get as far ahead as their barriers let them.
 Warp* Cluster::choose_warp() {
   Warp* best = nullptr;
   for (Warp& warp : warps)
@@ -152,12 +169,14 @@ Warp* Cluster::choose_warp() {
 void Cluster::run() {
   Random& random = launch.random;
   u32 patience = 16 << random.below(3) * 3;  // How many slices a warp's priority lasts, on average.
-  for (u32 slices = 0; live_warps; slices++, steps += STEPS_PER_SLICE) {
+  for (u32 slices = 0; live_warps; slices++) {
     if (slices % 1024 == 0 && launch.request.interrupted()) throw Interrupted{};
-    if (timing == Timing::Random)
-      while (!random.below(3) && advance()) {
-      }
-    else if (!random.below(4096)) advance();  // Or a warp that polls in a long loop would hold it off for ever.
+    if (timing == Timing::Random) {
+      while (!random.below(3))
+        if (!advance()) break;
+    } else if (!random.below(4096)) {
+      advance();  // Or a warp that polls in a long loop would hold the operation off for ever.
+    }
     if (Warp* warp = choose_warp()) {
       warp->run_slice();
       if (!random.below(patience)) warp->priority = random.next();
@@ -166,12 +185,14 @@ void Cluster::run() {
     }
     if (steps > steps_allowed)
       fault("step_limit", "no end within the limit of ", launch.request.step_limit, " steps: ", positions());
+    steps += STEPS_PER_SLICE;
   }
   while (advance()) {
   }
   check_exits();
 }
 
+// Says where each warp is and what it waits for, with warps that are alike in one phrase.
 string Cluster::positions() const {
   string text;
   for (const Cta& cta : ctas) {
@@ -183,18 +204,22 @@ string Cluster::positions() const {
       string state = warp.alive ? "" : "exited";
       for (const Path& path : paths) {
         state += cat(state.empty() ? "" : " and ", paths.size() > 1 ? cat("lanes ", Hex{path.lanes}, " ") : "");
-        if (path.wait) state += cat("in ", program.where(*path.wait->inst), " waiting for ", path.wait->reason());
+        if (path.wait)
+          state += cat("in ", program.where(*path.wait->inst), " waiting for ", path.wait->reason());
         else
           state += cat("at ", program.where(program.code[path.pc]), path.gathering ? " waiting for other lanes" : "");
       }
       auto same = std::find_if(alike.begin(), alike.end(), [&](const auto& entry) { return entry.first == state; });
-      if (same == alike.end()) alike.push_back({state, {warp.index}});
-      else same->second.push_back(warp.index);
+      if (same == alike.end())
+        alike.push_back({state, {warp.index}});
+      else
+        same->second.push_back(warp.index);
     }
     text += cat(text.empty() ? "in " : ". In ", cta.name(), ": ");
-    for (const auto& [state, indices] : alike)
+    for (const auto& [state, indices] : alike) {
       text += cat(&state == &alike[0].first ? "" : "; ", indices.size() > 1 ? "warps " : "warp ", ranges(indices), " ",
                   state);
+    }
   }
   return text;
 }
@@ -206,16 +231,18 @@ void Cluster::report_stall() const {
   fault(kind.c_str(), "no warp can go on: ", positions());
 }
 
-// A block's memory goes to another when it exits, so every access to it must be complete by then.
+// A CTA's memory goes to another when it exits, so every access to it must be complete by then.
 void Cluster::check_exits() {
   for (Cta& cta : ctas) {
-    Epoch exit{&program.code.back(), 0, 0, u16(cta.rank * launch.warps_per_block())};
+    Epoch exit{&program.code.back(), 0, 0, u16(cta.rank * launch.warps_per_cta())};
     Access release(cta, cta.memory.shared_shadow, cta.at_exit, exit, Write | Release);
     for (u32 cell = 0; cell < cta.memory.shared_shadow.size(); cell++) release.touch(cell, 0xffff);
-    for (auto [column, allocation] : cta.allocations)
-      if (launch.is_new(allocation.by, exit.inst))
+    for (auto [column, allocation] : cta.allocations) {
+      if (launch.is_new(allocation.by, exit.inst)) {
         launch.report("leak", cat(cta.name(), " never frees the ", allocation.columns,
                                   " columns of tensor memory from ", program.where(*allocation.by)));
+      }
+    }
   }
 }
 

@@ -1,3 +1,4 @@
+// Turns a module's statements into instructions, and gives each register, literal and special register a slot.
 #include "decoder.h"
 
 const vector<string_view> SPECIAL_REGISTERS = {
@@ -83,7 +84,9 @@ void Decoder::malformed(const string& what) const { throw Malformed{cat("PTX lin
 
 bool Decoder::take(string_view modifier) {
   auto found = std::find(modifiers.begin(), modifiers.end(), modifier);
-  return found != modifiers.end() && (modifiers.erase(found), true);
+  if (found == modifiers.end()) return false;
+  modifiers.erase(found);
+  return true;
 }
 
 int Decoder::pick(std::initializer_list<string_view> choices) {
@@ -97,20 +100,28 @@ void Decoder::need(string_view modifier) {
 }
 
 string_view Decoder::take_prefixed(string_view prefix) {
-  for (string_view modifier : modifiers)
-    if (modifier.starts_with(prefix) && modifier != prefix) return take(modifier), modifier.substr(prefix.size());
+  for (string_view modifier : modifiers) {
+    if (modifier.starts_with(prefix) && modifier != prefix) {
+      take(modifier);
+      return modifier.substr(prefix.size());
+    }
+  }
   return {};
 }
 
 Type Decoder::type() {
-  for (string_view modifier : modifiers)
-    if (const Type* found = type_named(modifier)) return take(modifier), *found;
+  for (string_view modifier : modifiers) {
+    if (const Type* found = type_named(modifier)) {
+      take(modifier);
+      return *found;
+    }
+  }
   throw Unsupported{"this type"};
 }
 
 Type Decoder::last_type() const {
-  for (size_t n = modifiers.size(); n--;)
-    if (const Type* found = type_named(modifiers[n])) return *found;
+  for (auto modifier = modifiers.rbegin(); modifier != modifiers.rend(); ++modifier)
+    if (const Type* found = type_named(*modifier)) return *found;
   return B32;
 }
 
@@ -119,9 +130,14 @@ Space Decoder::space() {
                                                       {"shared::cta", Space::Shared},      {"local", Space::Local},
                                                       {"shared::cluster", Space::Cluster}, {"param", Space::Param},
                                                       {"param::entry", Space::Param}};
-  for (string_view modifier : modifiers)
-    for (auto [name, space] : SPACES)
-      if (name == modifier) return take(name), space;
+  for (string_view modifier : modifiers) {
+    for (auto [name, space] : SPACES) {
+      if (name == modifier) {
+        take(name);
+        return space;
+      }
+    }
+  }
   return Space::Generic;
 }
 
@@ -134,12 +150,15 @@ const Operand& Decoder::peek() const {
 
 const Operand& Decoder::operand() {
   const Operand& next = peek();
-  return position++, next;
+  position++;
+  return next;
 }
 
 u32 Decoder::allocate(u32 slots) {
   if (program.slots > MOST_SLOTS) throw Malformed{"the PTX uses too many registers"};
-  return (program.slots += slots) - slots;
+  u32 first = program.slots;
+  program.slots += slots;
+  return first;
 }
 
 u32 Decoder::literal(u64 value, u32 slots) {
@@ -152,7 +171,7 @@ u32 Decoder::literal(u64 value, u32 slots) {
   return found->second;
 }
 
-// Two slots, so that it can be read as 64 bits.
+// The slots of a shared address or a special register: two, so that it can be read as 64 bits.
 u32 Decoder::preset(Preset::Kind kind, u32 value) {
   auto [found, fresh] = presets.try_emplace({kind, value});
   if (fresh) {
@@ -163,10 +182,12 @@ u32 Decoder::preset(Preset::Kind kind, u32 value) {
   return found->second;
 }
 
+// The bits of a literal, as an operand of this type.
 u64 Decoder::number(const Operand& operand, Type type) const {
   string_view text = operand.text;
   char prefix = text.size() > 2 && text[0] == '0' ? text[1] | 32 : 0;
-  bool hex_float = prefix == 'f' || prefix == 'd', decimal = text.find('.') != text.npos;
+  bool hex_float = prefix == 'f' || prefix == 'd';
+  bool decimal = text.find('.') != text.npos;
   if (!hex_float && !decimal && (type.integer() || type == PRED)) {
     u64 value = parse_integer(text, statement->line);
     value = (operand.negated ? -value : value) + operand.offset;
@@ -191,9 +212,14 @@ Decoder::Register Decoder::find_register(string_view name) {
     for (size_t stem = name.size(); stem && name.size() - stem < 9; stem--) {
       if (auto found = declared.find(name.substr(0, stem)); found != declared.end()) {
         auto [bits, count] = found->second;
-        bool single = stem == name.size();
-        if (single ? count == NONE : count != NONE && u32(atoi(string(name.substr(stem)).c_str())) < count)
-          return assigned[scope][name] = {allocate((bits + 31) / 32), bits};
+        bool is_whole_name = stem == name.size();
+        u32 index = atoi(string(name.substr(stem)).c_str());
+        bool matches = count == NONE ? is_whole_name : !is_whole_name && index < count;
+        if (matches) {
+          Register fresh{allocate((bits + 31) / 32), bits};
+          assigned[scope][name] = fresh;
+          return fresh;
+        }
       }
       if (name[stem - 1] < '0' || name[stem - 1] > '9') break;
     }
@@ -232,7 +258,8 @@ u32 Decoder::source(const Operand& from, Type type) {
   } else if (Register found = find_register(from.text); found.slot != NONE) {
     if (found.bits < type.bits || (found.bits == 1) != (type == PRED)) malformed(cat(from.text, " has the wrong type"));
     require(!from.offset && (!from.negated || type == PRED), "an expression as an operand");
-    slot = from.negated ? negation(found.slot) : found.slot;
+    slot = found.slot;
+    if (from.negated) slot = negation(slot);
     for (u32 n = 0; n < type.slots(); n++) inst.reads.push_back(slot + n);
   } else {
     require(type.slots() <= 2 && !from.negated);
@@ -254,19 +281,24 @@ u32 Decoder::dest(const Operand& to, Type type) {
 
 u32 Decoder::sources(Type type) {
   const Operand& list = operand();
-  if (list.kind != Operand::List) return source(list, type), 1;
+  if (list.kind != Operand::List) {
+    source(list, type);
+    return 1;
+  }
   for (const Operand& item : list.items) source(item, type);
   return list.items.size();
 }
 
 u32 Decoder::dests(Type type) {
   const Operand& list = operand();
-  if (list.kind != Operand::List) return dest(list, type), 1;
+  if (list.kind != Operand::List) {
+    dest(list, type);
+    return 1;
+  }
   for (const Operand& item : list.items) dest(item, type);
   return list.items.size();
 }
 
-// Of the register that an operand names, or 0.
 u32 Decoder::slots_of(const Operand& operand) {
   return operand.kind == Operand::Name ? (find_register(operand.text).bits + 31) / 32 : 0;
 }
@@ -326,10 +358,12 @@ void Decoder::decode(const Statement& next) {
   statement = &next;
   position = 0;
   modifiers.clear();
-  for (size_t start = 0, end; start <= next.opcode.size(); start = end + 1) {
-    end = std::min(next.opcode.find('.', start), next.opcode.size());
-    if (start) modifiers.push_back(next.opcode.substr(start, end - start));
-    else mnemonic = next.opcode.substr(0, end);
+  mnemonic = next.opcode.substr(0, next.opcode.find('.'));
+  string_view rest = next.opcode.substr(mnemonic.size());
+  while (!rest.empty()) {
+    rest.remove_prefix(1);
+    modifiers.push_back(rest.substr(0, rest.find('.')));
+    rest.remove_prefix(modifiers.back().size());
   }
   inst = {};
   try {
@@ -337,7 +371,7 @@ void Decoder::decode(const Statement& next) {
   } catch (const Unsupported& reason) {
     inst = {};
     inst.run = run_unsupported;
-    inst.arg[0] = program.unsupported.size();
+    inst.arg[Reason] = program.unsupported.size();
     program.unsupported.emplace_back(program.code.size(), reason.message);
   }
   if (!next.guard.text.empty()) {
@@ -379,8 +413,8 @@ Program decode(string_view text) {
 string Program::where(const Inst& inst) const {
   // The opcode's first few parts say what an instruction is; the rest is in the file.
   size_t end = inst.opcode.find('.');
-  for (int parts = inst.opcode.starts_with("cp.") ? 3 : 1; parts-- && end != string_view::npos;)
-    end = inst.opcode.find('.', end + 1);
+  u32 modifiers = inst.opcode.starts_with("cp.") ? 3 : 1;
+  for (u32 n = 0; n < modifiers && end != string_view::npos; n++) end = inst.opcode.find('.', end + 1);
   string text = cat("`", inst.opcode.substr(0, end), "` at PTX line ", inst.line);
   auto file = module.files.find(inst.source_file);
   if (file == module.files.end() || !inst.source_line) return text;

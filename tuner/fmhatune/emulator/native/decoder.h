@@ -15,8 +15,12 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-constexpr Type PRED{Type::Predicate, 1}, B16{Type::Untyped, 16}, B32{Type::Untyped, 32}, B64{Type::Untyped, 64},
-    B128{Type::Untyped, 128}, F32{Type::Float, 32};
+constexpr Type PRED{Type::Predicate, 1};
+constexpr Type B16{Type::Untyped, 16};
+constexpr Type B32{Type::Untyped, 32};
+constexpr Type B64{Type::Untyped, 64};
+constexpr Type B128{Type::Untyped, 128};
+constexpr Type F32{Type::Float, 32};
 
 class Decoder {
  public:
@@ -27,6 +31,7 @@ class Decoder {
   explicit Decoder(Program& program);
   void decode(const Statement& statement);
 
+  // These consume modifiers. `take` says whether one was there, and `need` makes a form without it unsupported.
   bool take(string_view modifier);
   int pick(std::initializer_list<string_view> choices);  // The index of the one taken, or -1.
   void need(string_view modifier);
@@ -36,6 +41,7 @@ class Decoder {
   Space space();
   u32 cta_group();  // 0 if it is not given.
 
+  // These consume operands, in order, and record the instruction's registers. `source` and `dest` give a first slot.
   size_t operands_left() const { return statement->operands.size() - position; }
   const Operand& peek() const;
   const Operand& operand();
@@ -45,7 +51,7 @@ class Decoder {
   u32 dest(Type type) { return dest(operand(), type); }
   u32 sources(Type type);  // A list or a single operand. Gives the count.
   u32 dests(Type type);
-  u32 slots_of(const Operand& operand);
+  u32 slots_of(const Operand& operand);  // The slots of the register that an operand names, or 0.
   bool is_predicate(const Operand& operand) {
     return operand.kind == Operand::Name && find_register(operand.text).bits == 1;
   }
@@ -82,7 +88,7 @@ class Decoder {
   u32 negation(u32 slot);
 };
 
-// Each gives false if the mnemonic, or its type, is another family's.
+// The instruction families. Each gives false if the mnemonic, or its type, is another family's.
 bool decode_control(Decoder&);
 bool decode_move(Decoder&);
 bool decode_float(Decoder&);
@@ -98,6 +104,8 @@ bool decode_wgmma(Decoder&);
 bool decode_tensor_memory(Decoder&);
 void decode_tensor_mma(Decoder&);
 void decode_tensor_commit(Decoder&);
+
+enum UnsupportedArg { Reason };  // An index into Program::unsupported.
 
 void run_branch(Warp&, const Inst&, u32);
 void run_exit(Warp&, const Inst&, u32);

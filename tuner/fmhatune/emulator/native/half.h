@@ -12,14 +12,15 @@ inline float from_f16(u32 bits) {
   return bit_cast<float>((magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 }
 
-// Both round to nearest, ties to even, and give the canonical NaN.
+// `to_bf16` and `to_f16` round to nearest, ties to even, and give the canonical NaN.
 inline u32 to_bf16(float value) {
   u32 bits = bit_cast<u32>(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 inline u32 to_f16(float value) {
-  u32 bits = bit_cast<u32>(value), magnitude = bits & 0x7fffffff;
+  u32 bits = bit_cast<u32>(value);
+  u32 magnitude = bits & 0x7fffffff;
   u32 normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   // A float in [0.5, 1) has steps of 2^-24, as a subnormal half has, so this addition does the rounding.
   u32 subnormal = bit_cast<u32>(bit_cast<float>(magnitude) + 0.5f) - bit_cast<u32>(0.5f);

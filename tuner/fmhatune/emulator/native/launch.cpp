@@ -1,8 +1,12 @@
+// Checks a launch against its kernel, finds global addresses in its buffers, and runs its clusters in turn.
 #include "machine.h"
 
 namespace {
 
-constexpr u32 MOST_FINDINGS = 20, MOST_SHARED_BYTES = 232448, MOST_CLUSTER_BLOCKS = 16, MOST_THREADS = 1024;
+constexpr u32 MOST_FINDINGS = 20;
+constexpr u32 MOST_SHARED_BYTES = 232448;
+constexpr u32 MOST_CLUSTER_CTAS = 16;
+constexpr u32 MOST_THREADS = 1024;
 constexpr u64 MOST_STATE_BYTES = 1ull << 30;
 
 string shape_text(const Dim3& size) { return cat(size[0], " x ", size[1], " x ", size[2]); }
@@ -38,33 +42,37 @@ Launch::Launch(const Request& request, const Program& program)
 
 void Launch::validate() const {
   const Module& module = program.module;
-  if (request.param_count != module.params.size())
+  if (request.param_count != module.params.size()) {
     throw Malformed{
         cat("the kernel takes ", module.params.size(), " parameters, and the launch has ", request.param_count)};
-  for (u32 n = 0; n < request.param_count; n++)
-    if (request.param_sizes[n] != module.params[n].size)
+  }
+  for (u32 n = 0; n < request.param_count; n++) {
+    if (request.param_sizes[n] != module.params[n].size) {
       throw Malformed{cat("parameter ", n, " takes ", module.params[n].size, " bytes, and the launch has ",
                           request.param_sizes[n])};
+    }
+  }
   for (u32 axis = 0; axis < 3; axis++) {
-    if (!request.block[axis] || request.block[axis] > MOST_THREADS || volume(request.block) > MOST_THREADS)
-      throw Malformed{cat("a block of ", shape_text(request.block), " threads cannot be launched")};
+    if (!request.cta[axis] || request.cta[axis] > MOST_THREADS || volume(request.cta) > MOST_THREADS)
+      throw Malformed{cat("a CTA of ", shape_text(request.cta), " threads cannot be launched")};
     u32 size = request.cluster[axis];
-    if (!size || size > MOST_CLUSTER_BLOCKS || volume(request.cluster) > MOST_CLUSTER_BLOCKS ||
-        request.grid[axis] % size)
+    if (!size || size > MOST_CLUSTER_CTAS || volume(request.cluster) > MOST_CLUSTER_CTAS || request.grid[axis] % size) {
       throw Malformed{
           cat("a grid of ", shape_text(request.grid), " cannot have clusters of ", shape_text(request.cluster))};
+    }
   }
   for (const auto& [name, numbers] : module.directives) {
     Dim3 wanted = as_dim3(numbers);
-    if ((name == ".reqntid" && wanted != request.block) || (name == ".maxntid" && volume(wanted) < threads()) ||
-        (name == ".reqnctapercluster" && wanted != request.cluster))
+    if ((name == ".reqntid" && wanted != request.cta) || (name == ".maxntid" && volume(wanted) < threads()) ||
+        (name == ".reqnctapercluster" && wanted != request.cluster)) {
       throw Malformed{cat("the launch does not meet the kernel's ", name, " of ", shape_text(wanted))};
+    }
   }
   u64 shared = u64(program.dynamic_start) - SHARED_START + request.dynamic_shared;
   if (shared > MOST_SHARED_BYTES)
-    throw Malformed{cat("a block cannot have ", shared, " bytes of shared memory; the most is ", MOST_SHARED_BYTES)};
+    throw Malformed{cat("a CTA cannot have ", shared, " bytes of shared memory; the most is ", MOST_SHARED_BYTES)};
   u64 per_warp = u64(program.slots) * sizeof(Lanes) + u64(module.local_bytes) * WARP * 2;
-  if (per_warp * warps_per_block() * volume(request.cluster) > MOST_STATE_BYTES)
+  if (per_warp * warps_per_cta() * volume(request.cluster) > MOST_STATE_BYTES)
     throw Malformed{"the kernel's registers and local memory are too large to emulate"};
 }
 
@@ -90,18 +98,25 @@ std::optional<u64> Launch::cancel_cluster() {
   if (observer) return observer->next_cluster();
   // A request may fail while clusters remain, as it does when the GPU has more urgent work.
   if (next_cluster == volume(clusters) || !random.below(8)) return std::nullopt;
-  return next_cluster++;
+  u64 cancelled = next_cluster;
+  next_cluster++;
+  return cancelled;
 }
 
 bool Launch::is_new(const Inst* first, const Inst* second) {
-  return findings.size() < MOST_FINDINGS && reported.emplace(std::min(first, second), std::max(first, second)).second;
+  if (findings.size() >= MOST_FINDINGS) return false;
+  return reported.emplace(std::min(first, second), std::max(first, second)).second;
 }
 
 void Launch::run() {
   thread_local Storage storage;
   storage.fit(*this);
   try {
-    while (next_cluster < volume(clusters)) Cluster(*this, storage, next_cluster++).run();
+    while (next_cluster < volume(clusters)) {
+      Cluster cluster(*this, storage, next_cluster);
+      next_cluster++;  // Before it runs, since it may cancel the clusters that follow.
+      cluster.run();
+    }
   } catch (const Fault& fatal) {
     findings.push_back(fatal);
   }

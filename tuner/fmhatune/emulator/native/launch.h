@@ -11,7 +11,7 @@ inline Dim3 unflatten(u64 index, const Dim3& size) {
   return {u32(index % size[0]), u32(index / size[0] % size[1]), u32(index / size[0] / size[1])};
 }
 
-// These two are filled in by core.py.
+// A tensor in global memory. core.py fills it in.
 struct Buffer {
   const char* name;
   u64 address;
@@ -23,17 +23,18 @@ struct Buffer {
   bool holds(u64 offset, u64 size) const;
 };
 
+// A launch and how to run it. core.py fills it in.
 struct Request {
   const char* ptx;
   u64 ptx_size;
-  Dim3 grid, block, cluster;
+  Dim3 grid, cta, cluster;  // In CTAs, threads and CTAs.
   u32 dynamic_shared;
   const u8* params;  // One after another, with no padding.
   const u32* param_sizes;
   u64 param_count;
   const Buffer* buffers;
   u64 buffer_count, seed, step_limit;
-  u64* counts;  // Blocks x warps x UNITS. If null, the launch is only validated.
+  u64* counts;  // CTAs x warps x UNITS. If null, the launch is only validated.
   u64 strict;   // Whether the fences and waits are needed that the manual asks for and the hardware seems not to.
   bool (*interrupted)();
 };
@@ -60,8 +61,8 @@ struct Launch {
 
   Launch(const Request& request, const Program& program);
   void run();
-  u32 threads() const { return volume(request.block); }
-  u32 warps_per_block() const { return (threads() + WARP - 1) / WARP; }
+  u32 threads() const { return volume(request.cta); }
+  u32 warps_per_cta() const { return (threads() + WARP - 1) / WARP; }
   u8* global(u64 address, u64 size);
   std::optional<u64> cancel_cluster();  // Takes a cluster that has not started off the grid, and gives its number.
 

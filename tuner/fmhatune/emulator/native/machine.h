@@ -1,4 +1,4 @@
-// The state of one cluster of thread blocks while it runs. Clusters run one after another.
+// The state of one cluster of CTAs while it runs. Clusters run one after another.
 #pragma once
 
 #include "launch.h"
@@ -6,17 +6,20 @@
 
 struct Cluster;
 
-constexpr u32 TMEM_LANES = 128, TMEM_COLUMNS = 512;
+constexpr u32 TMEM_LANES = 128;
+constexpr u32 TMEM_COLUMNS = 512;
 constexpr u8 POISON = 0xff;  // Fills memory that nothing has written: a NaN in every format.
 
 // Generic addresses of the spaces other than global lie in windows that no buffer can have.
 constexpr u32 WINDOW_SHIFT = 60;
 inline u64 window(Space space) {
-  return u64(space == Space::Shared || space == Space::Cluster ? 1
-             : space == Space::Param                           ? 2
-             : space == Space::Local                           ? 3
-                                                               : 0)
-         << WINDOW_SHIFT;
+  switch (space) {
+    case Space::Shared:
+    case Space::Cluster: return 1ull << WINDOW_SHIFT;
+    case Space::Param: return 2ull << WINDOW_SHIFT;
+    case Space::Local: return 3ull << WINDOW_SHIFT;
+    default: return 0;
+  }
 }
 
 // An operation that has been issued and has yet to happen.
@@ -47,7 +50,7 @@ struct Groups {
   u32 all_but(u32 recent) const { return recent < ends.size() ? ends[ends.size() - 1 - recent] : 0; }
 };
 
-// Asynchronous copies. Each thread commits and waits for its own.
+// A warp's asynchronous copies. Each thread commits and waits for its own.
 struct CopyGroups {
   Queue queue;
   u32 last[WARP] = {};
@@ -56,7 +59,7 @@ struct CopyGroups {
 
 struct Mbarrier {
   u32 agent = NONE;
-  u32 time = 1;  // Of its agent. It grows with each phase, and across initialisations.
+  u32 time = 1;  // Its agent's time. It grows with each phase, and across initialisations.
   u32 phase = 0, expected = 0, pending = 0;
   i64 bytes = 0;
   Clock arriving, completed;
@@ -64,8 +67,8 @@ struct Mbarrier {
   vector<Epoch> passed;  // Each warp's last wait that has passed in this phase.
 };
 
-// A barrier that counts warps: one of a block's 16 named ones, or the cluster's.
-struct Meeting {
+// A barrier that counts warps: one of a CTA's 16 named ones, or the cluster's.
+struct WarpBarrier {
   struct Round {
     Clock clock;
     u32 arrived = 0, expected = 0, votes = 0, voters = 0;  // `expected` is 0 for all that have not exited.
@@ -83,8 +86,9 @@ struct Meeting {
   }
 };
 
+// An instruction that cannot finish yet.
 struct Wait {
-  const char* kind;  // Of the finding, if it never ends.
+  const char* kind;  // The kind of finding to give if the wait never ends.
   const Inst* inst;
   std::function<bool()> over;  // Finishes the instruction's work when it gives true.
   std::function<string()> reason;
@@ -105,6 +109,7 @@ struct Mark {
   u32 last_access;  // The count of wgmma fences before the last ordinary access, plus one.
 };
 
+// A test of an mbarrier that failed, when the barrier's time was `time` and the warp had run `at` instructions.
 struct Poll {
   const Inst* inst;
   const Mbarrier* barrier;
@@ -115,7 +120,8 @@ struct Poll {
 struct Warp {
   Cluster& cluster;
   Cta& cta;
-  u32 id, index;  // In the cluster, and in the block.
+  u32 id;     // The warp's number in the cluster.
+  u32 index;  // Its number in the CTA.
   Lanes* regs;
   Mark* marks;
   u64* counts;
@@ -134,7 +140,7 @@ struct Warp {
   Groups wgmma_groups;
   CopyGroups bulk_copies, small_copies;
   u32 wgmma_fences = 0, results_seen = 0, register_limit = 0;
-  std::shared_ptr<Meeting::Round> cluster_round;
+  std::shared_ptr<WarpBarrier::Round> cluster_round;
   u64 priority = 0;
 
   Warp(Cta& cta, u32 index, Lanes* regs, Mark* marks, u64* counts);
@@ -144,11 +150,10 @@ struct Warp {
 
   void put(u32 slot, const Lanes& values, u32 undefined, u32 lanes) {
     Lanes& to = regs[slot];
-    if (lanes == ALL) {
+    if (lanes == ALL)
       to = values;
-    } else {
+    else
       for (u32 lane = 0; lane < WARP; lane++) to[lane] = lanes & LANE_BIT[lane] ? values[lane] : to[lane];
-    }
     marks[slot].undefined = (marks[slot].undefined & ~lanes) | (undefined & lanes);
   }
   void fill(u32 slot, u32 value, u32 undefined, u32 lanes) {
@@ -165,8 +170,11 @@ struct Warp {
 
   Epoch now(const Inst& inst) const { return {&inst, clock[id], u16(id), u16(id)}; }
   void tick() { clock.raise(id, clock[id] + 1); }
-  void publish(Clock& to) { to.join(clock), tick(); }
-  void block(Wait wait);
+  void publish(Clock& to) {
+    to.join(clock);
+    tick();
+  }
+  void suspend(Wait wait);  // Stops the running path until the wait is over.
 
   u32 issue(Queue& queue, const Inst& inst, std::function<void(const Pending&)> happen);
   void issue_unordered(const Inst& inst, std::function<void(const Pending&)> happen);
@@ -181,13 +189,14 @@ struct Warp {
   u32 special_register(u32 which, u32 lane) const;
 };
 
-// A place in the shared memory of some block of the cluster.
+// A place in the shared memory of some CTA of the cluster.
 struct SharedPlace {
   Cta* cta;
   u32 offset;
 };
 
-struct BlockMemory {
+// A CTA's shared and tensor memory, with what of them is unwritten and who has accessed them.
+struct CtaMemory {
   vector<u8> shared, shared_undefined;
   vector<Lanes> tensor;          // A cell is 32 lanes of a column: column * 4 + quarter.
   vector<u32> tensor_undefined;  // For each cell.
@@ -196,29 +205,30 @@ struct BlockMemory {
 
 struct Cta {
   Cluster& cluster;
-  BlockMemory& memory;
+  CtaMemory& memory;
   u32 rank;
   Dim3 index;
   u32 live_warps = 0;
   std::unordered_map<u32, Mbarrier> mbarriers;
-  Meeting named_barriers[16];
+  WarpBarrier named_barriers[16];
   u32 free_registers = 0;  // For each thread of one warp.
   struct Allocation {
     u32 columns;
     const Inst* by;
   };
-  std::map<u32, Allocation> allocations;  // Of tensor memory, by first column.
+  std::map<u32, Allocation> allocations;  // Tensor memory's, by their first column.
   u32 allocated_units = 0;                // A bit for each 32 columns.
-  u32 last_allocation = TMEM_COLUMNS, paired_operations = 0;
+  u32 last_allocation = TMEM_COLUMNS;
+  u32 paired_operations = 0;
   bool may_allocate = true;
   Clock at_exit;
 
-  Cta(Cluster& cluster, BlockMemory& memory, u32 rank, Dim3 index);
-  string name() const { return cat("block (", index[0], ", ", index[1], ", ", index[2], ")"); }
+  Cta(Cluster& cluster, CtaMemory& memory, u32 rank, Dim3 index);
+  string name() const { return cat("CTA (", index[0], ", ", index[1], ", ", index[2], ")"); }
   string describe_shared(u32 offset) const;
   Cta& peer();
 
-  // `space` is Shared, Cluster or Generic.
+  // Finds and checks a shared address. `space` is Shared, Cluster or Generic.
   SharedPlace locate(Space space, u64 address, u32 size, u32 alignment);
   void check_shared(u64 offset, u32 size) const {
     if (offset < SHARED_START || offset + size > memory.shared.size()) outside_shared(offset, size);
@@ -237,11 +247,12 @@ struct Cta {
 struct Storage {
   vector<Lanes> regs;
   vector<Mark> marks;
-  vector<BlockMemory> blocks;
+  vector<CtaMemory> memories;
 
   void fit(const Launch& launch);
 };
 
+// When asynchronous operations happen: at random, as late as they can, or as they are issued.
 enum class Timing { Random, Late, Early };
 
 struct Cluster {
@@ -251,7 +262,7 @@ struct Cluster {
   Timing timing;
   std::deque<Cta> ctas;
   std::deque<Warp> warps;
-  Meeting barrier;
+  WarpBarrier barrier;
   u32 live_warps = 0, agents = 0, starting_registers = 0, cta_group = 0;
   u64 steps = 0, steps_allowed;
   bool cancel_failed = false;

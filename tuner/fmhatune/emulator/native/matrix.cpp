@@ -16,21 +16,29 @@ inline void widen_eight(float* __restrict to, const u8* __restrict from, u32 sig
   }
 }
 
-// An operand is made of core matrices: 8 pieces of 16 bytes, one swizzle width apart.
+// Reads rows of an operand, and says whether any of their bytes is unwritten. An operand is made of core matrices: 8
+// pieces of 16 bytes, one swizzle width apart.
 template <bool BFLOAT>
 bool read_core_matrices(Matrix& matrix, Cta& cta, Access& access, const MatrixSource& source, u32 first, u32 count,
                         u32 to) {
-  const u8 *data = cta.memory.shared.data(), *flags = cta.memory.shared_undefined.data();
-  u32 width = source.swizzle_bytes, across = width / 16, sign = source.negated << 15;
+  const u8* data = cta.memory.shared.data();
+  const u8* flags = cta.memory.shared_undefined.data();
+  u32 width = source.swizzle_bytes;
+  u32 across = width / 16;
+  u32 sign = source.negated << 15;
   u32 piece_stride = source.k_major ? matrix.row_stride : matrix.k_stride;
   u32 room = (cta.memory.shared.size() - SHARED_START) / 16 * 16;
   bool any_undefined = false;
   for (u32 row = 0; row < count; row += 8) {
     for (u32 half = 0; half < 2; half++) {
-      u32 group = (first + row) / 8, start = source.start;
-      if (width == 16) start += group * source.stride_offset + half * source.leading_offset;
-      else if (source.k_major) start += group * source.stride_offset + half * 16;
-      else start += group % across * 16 + group / across * source.leading_offset + half * source.stride_offset;
+      u32 group = (first + row) / 8;
+      u32 start = source.start;
+      if (width == 16)
+        start += group * source.stride_offset + half * source.leading_offset;
+      else if (source.k_major)
+        start += group * source.stride_offset + half * 16;
+      else
+        start += group % across * 16 + group / across * source.leading_offset + half * source.stride_offset;
       float* values = matrix.values + (to + row) * matrix.row_stride + half * 8 * matrix.k_stride;
       for (size_t piece = 0; piece < 8; piece++) {
         u32 offset = swizzled(start + piece * width, width);
@@ -51,21 +59,21 @@ bool read_core_matrices(Matrix& matrix, Cta& cta, Access& access, const MatrixSo
 
 template <u32 ROW_STRIDE, u32 K_STRIDE>
 void multiply_strided(float* d, u32 d_stride, const float* a, const float* b, u32 n_count, bool accumulate) {
-  for (u32 n = 0; n < n_count; n += 4, b += 4 * ROW_STRIDE, d += 4 * d_stride) {
+  for (size_t n = 0; n < n_count; n += 4) {
     Floats8 sums[4][2] = {};
 #pragma GCC unroll 16
     for (size_t k = 0; k < MMA_K; k++) {
       const Floats8* rows = reinterpret_cast<const Floats8*>(a + k * Matrix::K_STRIDE);
 #pragma GCC unroll 4
       for (size_t j = 0; j < 4; j++) {
-        float factor = b[j * ROW_STRIDE + k * K_STRIDE];
+        float factor = b[(n + j) * ROW_STRIDE + k * K_STRIDE];
         sums[j][0] += rows[0] * factor;
         sums[j][1] += rows[1] * factor;
       }
     }
 #pragma GCC unroll 4
     for (u32 j = 0; j < 4; j++) {
-      Floats8* column = reinterpret_cast<Floats8*>(d + j * d_stride);
+      Floats8* column = reinterpret_cast<Floats8*>(d + (n + j) * d_stride);
       column[0] = accumulate ? column[0] + sums[j][0] : sums[j][0];
       column[1] = accumulate ? column[1] + sums[j][1] : sums[j][1];
     }

@@ -3,7 +3,8 @@
 
 #include "machine.h"
 
-constexpr u32 MMA_K = 16, MOST_MMA_N = 256;
+constexpr u32 MMA_K = 16;
+constexpr u32 MOST_MMA_N = 256;
 
 // How to read an operand from shared memory.
 struct MatrixSource {

@@ -4,6 +4,9 @@
 
 namespace {
 
+enum BranchArg { DeclaredUniform };
+enum RegisterLimitArg { WantedRegisters, Grows };
+
 constexpr u32 MOST_LISTED = 8;
 
 void run_trap(Warp&, const Inst&, u32) { fault("trap", "the kernel traps"); }
@@ -11,36 +14,39 @@ void run_trap(Warp&, const Inst&, u32) { fault("trap", "the kernel traps"); }
 void run_hint(Warp&, const Inst&, u32) {}
 
 void run_set_register_limit(Warp& warp, const Inst& inst, u32) {
-  u32 wanted = inst.arg[0], held = warp.register_limit;
-  bool grows = inst.arg[1];
+  u32 wanted = inst.arg[WantedRegisters];
+  u32 held = warp.register_limit;
+  bool grows = inst.arg[Grows];
   if (wanted < 24 || wanted > 256 || wanted % 8) fault("registers", wanted, " is not a multiple of 8 from 24 to 256");
-  // When the block's size sets no limit, the starting count is ptxas's choice, and unknown here.
+  // When the CTA's size sets no limit, the starting count is ptxas's choice, and unknown here.
   if (held != 256 && (grows ? wanted < held : wanted > held))
     fault("registers", "a warp with ", held, " registers cannot ", grows ? "grow" : "shrink", " to ", wanted);
-  warp.block({"registers", &inst,
-              [&warp, wanted] {
-                u32 available = warp.cta.free_registers + warp.register_limit;
-                if (available < wanted) return false;
-                warp.cta.free_registers = available - wanted;
-                warp.register_limit = wanted;
-                return true;
-              },
-              [&warp, wanted] {
-                return cat(wanted, " registers a thread (it holds ", warp.register_limit, ", and ",
-                           warp.cta.free_registers, " more are free)");
-              }});
+  auto granted = [&warp, wanted] {
+    u32 available = warp.cta.free_registers + warp.register_limit;
+    if (available < wanted) return false;
+    warp.cta.free_registers = available - wanted;
+    warp.register_limit = wanted;
+    return true;
+  };
+  auto reason = [&warp, wanted] {
+    return cat(wanted, " registers a thread (it holds ", warp.register_limit, ", and ", warp.cta.free_registers,
+               " more are free)");
+  };
+  warp.suspend({"registers", &inst, granted, reason});
 }
 
 // Prefetches only warm caches. No other grid runs, so there is none to wait for or to release.
 bool decode_hint(Decoder& d) {
   if (d.mnemonic == "prefetch" || d.mnemonic == "prefetchu") {
-    d.space(), d.take("const");
+    d.space();
+    d.take("const");
     d.require(d.pick({"tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"}) >= 0);
     d.address();
   } else if (d.mnemonic == "griddepcontrol") {
     d.require(d.pick({"wait", "launch_dependents"}) >= 0);
   } else if (d.mnemonic == "nanosleep") {
-    d.need("u32"), d.source(B32);
+    d.need("u32");
+    d.source(B32);
   } else {
     return false;
   }
@@ -51,8 +57,12 @@ bool decode_hint(Decoder& d) {
 }  // namespace
 
 void run_branch(Warp& warp, const Inst& inst, u32 lanes) {
-  if (lanes == warp.path.lanes) return void(warp.path.pc = inst.targets[0]);
-  if (inst.arg[1]) fault("divergence", "only lanes ", Hex{lanes}, " take a branch that is declared uniform");
+  if (lanes == warp.path.lanes) {
+    warp.path.pc = inst.targets[0];
+    return;
+  }
+  if (inst.arg[DeclaredUniform])
+    fault("divergence", "only lanes ", Hex{lanes}, " take a branch that is declared uniform");
   warp.path.lanes &= ~lanes;
   warp.parked.push_back({inst.targets[0], lanes, false, nullptr});
 }
@@ -65,29 +75,31 @@ void run_exit(Warp& warp, const Inst&, u32 lanes) {
   Cta& cta = warp.cta;
   cta.at_exit.join(warp.clock);
   cta.live_warps--;
-  for (Meeting& barrier : cta.named_barriers) barrier.finish_if_full(cta.live_warps * WARP);
+  for (WarpBarrier& barrier : cta.named_barriers) barrier.finish_if_full(cta.live_warps * WARP);
   // A warp that has arrived at the cluster's barrier must not count twice.
   if (warp.cluster_round && !warp.cluster_round->over) warp.cluster_round->arrived -= WARP;
-  warp.cluster.barrier.finish_if_full(--warp.cluster.live_warps * WARP);
+  warp.cluster.live_warps--;
+  warp.cluster.barrier.finish_if_full(warp.cluster.live_warps * WARP);
 }
 
-// Names the kernel's other unknown forms too, so that they need not be met one run at a time.
+// Reports an instruction that is not emulated, and the kernel's other such forms, so that one run shows them all.
 void run_unsupported(Warp& warp, const Inst& inst, u32) {
   const Program& program = warp.cluster.program;
   std::set<string_view> listed{inst.opcode};
   string others;
   for (const auto& [index, reason] : program.unsupported) {
     const Inst& other = program.code[index];
-    if (listed.size() <= MOST_LISTED && listed.insert(other.opcode).second)
-      others += cat(others.empty() ? ". Nor are: " : ", ", other.opcode, " (line ", other.line, ")");
+    if (listed.size() > MOST_LISTED || listed.contains(other.opcode)) continue;
+    listed.insert(other.opcode);
+    others += cat(others.empty() ? ". Nor are: " : ", ", other.opcode, " (line ", other.line, ")");
   }
-  fault("unsupported", program.unsupported[inst.arg[0]].second, " is not emulated, in ", inst.opcode, others);
+  fault("unsupported", program.unsupported[inst.arg[Reason]].second, " is not emulated, in ", inst.opcode, others);
 }
 
 bool decode_control(Decoder& d) {
   Inst& inst = d.inst;
   if (d.mnemonic == "bra") {
-    inst.arg[1] = d.take("uni");
+    inst.arg[DeclaredUniform] = d.take("uni");
     inst.targets = {d.label()};
     inst.run = run_branch;
   } else if (d.mnemonic == "ret" || d.mnemonic == "exit") {
@@ -97,9 +109,11 @@ bool decode_control(Decoder& d) {
   } else if (d.mnemonic == "trap") {
     inst.run = run_trap;
   } else if (d.mnemonic == "setmaxnreg") {
-    if (!(inst.arg[1] = d.take("inc"))) d.need("dec");
-    d.aligned(), d.need("u32");
-    inst.arg[0] = d.immediate();
+    inst.arg[Grows] = d.take("inc");
+    if (!inst.arg[Grows]) d.need("dec");
+    d.aligned();
+    d.need("u32");
+    inst.arg[WantedRegisters] = d.immediate();
     inst.run = run_set_register_limit;
     inst.yields = true;
   } else {

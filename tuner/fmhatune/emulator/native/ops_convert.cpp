@@ -31,9 +31,11 @@ double whole_number(double value, u32 direction) {
                               : std::ceil(value);
 }
 
-// Rounds to the precision of the format first, so that the conversion itself is exact or overflows.
+// The bits of a value in a floating-point format. It is rounded to the format's precision first, so that the
+// conversion itself is exact or overflows.
 u32 encode_value(double value, u32 kind, u32 direction, bool finite) {
-  int digits = kind == Type::Float ? 24 : kind == Type::Half ? 11 : 8, least = kind == Type::Half ? -14 : -126;
+  int digits = kind == Type::Float ? 24 : kind == Type::Half ? 11 : 8;
+  int least = kind == Type::Half ? -14 : -126;
   double largest = std::ldexp(2 - std::ldexp(1.0, 1 - digits), 1 - least);
   if (std::isfinite(value) && value != 0) {
     int step = std::max(std::ilogb(value), least) - digits + 1;
@@ -45,7 +47,7 @@ u32 encode_value(double value, u32 kind, u32 direction, bool finite) {
   return kind == Type::Half ? to_f16(value) : to_bf16(value);
 }
 
-// Exact, or else rounded to odd so that a second rounding is right.
+// An integer as a double: exact, or else rounded to odd so that a second rounding is right.
 double as_double(Exact value) {
   u64 magnitude = value < 0 ? -value : value;
   if (magnitude >> 53) magnitude = (magnitude & ~0x7ffull) | (magnitude & 0x7ff ? 0x800 : 0);
@@ -54,7 +56,8 @@ double as_double(Exact value) {
 
 u64 convert(const Inst& inst, u64 bits) {
   auto [from_bits, from_kind, to_bits, to_kind, direction, options] = inst.arg;
-  bool to_signed = to_kind == Type::Signed, to_integer = to_kind <= Type::Signed;
+  bool to_signed = to_kind == Type::Signed;
+  bool to_integer = to_kind <= Type::Signed;
   double value;
   if (from_kind <= Type::Signed) {
     Exact exact = integer_value(bits, from_bits, from_kind == Type::Signed);
@@ -74,7 +77,7 @@ u64 convert(const Inst& inst, u64 bits) {
   return options & Flush && to_kind == Type::Float ? bit_cast<u32>(flushed(bit_cast<float>(result))) : result;
 }
 
-// With two sources, the first goes to the upper half.
+// Runs any conversion, lane by lane. With two sources, the first goes to the upper half of the result.
 void run_convert(Warp& warp, const Inst& inst, u32 lanes) {
   Lanes result[2] = {};
   for (u32 lane : Bits{lanes}) {
@@ -89,12 +92,14 @@ void run_convert(Warp& warp, const Inst& inst, u32 lanes) {
 // The conversions of a kernel's inner loops, in a form that vectorises.
 bool decode_common_conversion(Decoder& d, Type to, Type from) {
   bool bfloat = to.kind == Type::BFloat || from.kind == Type::BFloat;
-  if (from == F32 && to.count == 2)
+  if (from == F32 && to.count == 2) {
     return bfloat ? lanewise(d, [](float high, float low) -> u32 { return to_bf16(high) << 16 | to_bf16(low); })
                   : lanewise(d, [](float high, float low) -> u32 { return to_f16(high) << 16 | to_f16(low); });
-  if (from == F32 && to.kind >= Type::Half)
+  }
+  if (from == F32 && to.kind >= Type::Half) {
     return bfloat ? lanewise(d, [](float a) -> u16 { return to_bf16(a); })
                   : lanewise(d, [](float a) -> u16 { return to_f16(a); });
+  }
   if (to == F32 && from.kind >= Type::Half)
     return bfloat ? lanewise(d, [](u16 a) { return from_bf16(a); }) : lanewise(d, [](u16 a) { return from_f16(a); });
   if (!to.integer() || !from.integer()) return false;
@@ -108,13 +113,20 @@ bool decode_common_conversion(Decoder& d, Type to, Type from) {
 
 bool decode_convert(Decoder& d) {
   if (d.mnemonic != "cvt") return false;
-  Type to = d.type(), from = d.type();
+  Type to = d.type();
+  Type from = d.type();
   for (Type type : {to, from}) d.require(type != PRED && type.bits <= (type.integer() ? 64u : 32u), "this type");
   d.require(from.count == 1 && (to.count == 1 || from == F32), "this pair of types");
-  u32 options = d.take("ftz") * Flush | d.take("sat") * Saturate | d.take("relu") * Relu | d.take("satfinite") * Finite;
+  u32 options = 0;
+  if (d.take("ftz")) options |= Flush;
+  if (d.take("sat")) options |= Saturate;
+  if (d.take("relu")) options |= Relu;
+  if (d.take("satfinite")) options |= Finite;
   int direction = d.pick({"rni", "rzi", "rmi", "rpi"});
-  if (direction >= 0) options |= ToWhole;
-  else direction = std::max(d.pick({"rn", "rz", "rm", "rp"}), 0);
+  if (direction >= 0)
+    options |= ToWhole;
+  else
+    direction = std::max(d.pick({"rn", "rz", "rm", "rp"}), 0);
   d.require(!to.integer() || from.integer() || options & ToWhole, "a form with no integer rounding");
   if (!options && direction == Nearest && decode_common_conversion(d, to, from)) return true;
   u32 settings[] = {from.bits, from.kind, to.bits, to.kind, u32(direction), options};

@@ -5,9 +5,11 @@
 
 namespace {
 
-enum CopyArg { Rank, Multicasts, CopyCtaGroup, CopyBytes, SourceSizeKind };
+enum CopyArg { Rank, Multicasts, CopyCtaGroup, CopyBytes, SizeIsPredicate };
 enum CopyAddress { SharedSide, GlobalSide, BarrierSide };
 enum GroupArg { IsBulk, Recent };
+enum GroupOperation { CommitGroup, WaitGroup, WaitAll };
+enum ArriveArg { AddsOwnArrival };
 
 // What a bulk copy moves between shared and global memory, as rows that are contiguous in the latter.
 struct Transfer {
@@ -28,12 +30,14 @@ struct Transfer {
     for (const Row& row : rows) {
       u8* global = row.first < row.end ? cta.cluster.launch.global(row.address, row.end - row.first) : nullptr;
       for (u32 at = 0; at < row_bytes; at += 16) {
-        u32 offset = swizzled(start + at, swizzle_bytes), first = std::max(at, row.first),
-            end = std::min(at + 16, row.end);
+        u32 offset = swizzled(start + at, swizzle_bytes);
+        u32 first = std::max(at, row.first);
+        u32 end = std::min(at + 16, row.end);
         cta.check_shared(offset, 16);
         if (first < end)
           act(offset, first - at, end - first, global + (first - row.first), row.address + (first - row.first));
-        else act(offset, 0, 0, nullptr, 0);
+        else
+          act(offset, 0, 0, nullptr, 0);
       }
       start += row_bytes;
     }
@@ -63,12 +67,12 @@ Transfer plan_transfer(Warp& warp, const Inst& inst, u32 lane) {
   for (u32 axis = 0; axis < map.rank; axis++) corner[axis] = i32(warp.regs[inst.in[axis]][lane]);
   if (corner[0] * map.element_bytes % 16)
     fault("misaligned", "the box starts at element ", corner[0], ", which is not on a 16-byte boundary");
-  i64 first = std::clamp<i64>(-corner[0], 0, map.box[0]),
-      end = std::clamp<i64>(i64(map.sizes[0]) - corner[0], first, map.box[0]);
+  i64 first = std::clamp<i64>(-corner[0], 0, map.box[0]);
+  i64 end = std::clamp<i64>(i64(map.sizes[0]) - corner[0], first, map.box[0]);
   Transfer transfer{map.box_bytes(), map.row_bytes(), map.swizzle_bytes, {}};
   transfer.rows.reserve(map.rows());
   u32 at[5] = {};
-  for (u32 n = map.rows(); n--;) {
+  for (u32 n = 0; n < map.rows(); n++) {
     u64 start = map.address + (corner[0] + first) * map.element_bytes;
     bool inside = true;
     for (u32 axis = 1; axis < map.rank; axis++) {
@@ -77,7 +81,11 @@ Transfer plan_transfer(Warp& warp, const Inst& inst, u32 lane) {
       start += index * map.strides[axis];
     }
     transfer.rows.push_back({start, u32(first * map.element_bytes), u32((inside ? end : first) * map.element_bytes)});
-    for (u32 axis = 1; axis < 5 && ++at[axis] == map.box[axis]; axis++) at[axis] = 0;
+    for (u32 axis = 1; axis < 5; axis++) {
+      at[axis]++;
+      if (at[axis] < map.box[axis]) break;
+      at[axis] = 0;
+    }
   }
   return transfer;
 }
@@ -87,8 +95,9 @@ SharedPlace shared_side(Warp& warp, const Inst& inst, u32 lane, const Transfer& 
                          inst.arg[Rank] ? 128 : 16);
 }
 
+// Completes a bulk load in one CTA: writes its shared memory, and counts the bytes on the mbarrier.
 void land(const Transfer& transfer, SharedPlace to, SharedPlace barrier, const Pending& operation) {
-  BlockMemory& memory = to.cta->memory;
+  CtaMemory& memory = to.cta->memory;
   Access access(*to.cta, memory.shared_shadow, operation.clock, landing_epoch(barrier, operation), Async | Write);
   transfer.for_each_piece(*to.cta, to.offset, [&](u32 offset, u32 skip, u32 size, const u8* global, u64) {
     access.touch(offset / 16, 0xffff);
@@ -120,7 +129,7 @@ void run_bulk_load(Warp& warp, const Inst& inst, u32 lanes) {
       fault("invalid", "the mbarrier is in ", barrier.cta->name(), ", and the destination in ", to.cta->name());
     warp.counts[GlobalBytes] += bytes_inside(*transfer);
     for (u32 rank : Bits{targets}) {
-      // In a pair, the signal goes to whichever of the two has the parity of the block that the address names.
+      // In a pair, the signal goes to whichever of the two has the parity of the CTA that the address names.
       Cta* signalled = paired && (rank ^ barrier.cta->rank) & 1 ? &ctas[rank].peer() : &ctas[rank];
       warp.counts[SharedBytes] += transfer->bytes;
       warp.issue_unordered(inst, [=, target = &ctas[rank]](const Pending& operation) {
@@ -128,6 +137,20 @@ void run_bulk_load(Warp& warp, const Inst& inst, u32 lanes) {
       });
     }
   }
+}
+
+// Completes a bulk store: reads shared memory, and writes the part of the box that lies within the tensor.
+void write_out(const Transfer& transfer, SharedPlace from, const Pending& operation) {
+  CtaMemory& memory = from.cta->memory;
+  Access access(*from.cta, memory.shared_shadow, operation.clock, operation.by, Async | Read);
+  transfer.for_each_piece(*from.cta, from.offset, [&](u32 offset, u32 skip, u32 size, u8* global, u64 address) {
+    if (!size) return;
+    access.touch(offset / 16, low_bits(size) << skip);
+    memcpy(global, &memory.shared[offset + skip], size);
+    if (!memchr(&memory.shared_undefined[offset + skip], 1, size)) return;
+    from.cta->cluster.note_undefined_read(operation.by);
+    from.cta->cluster.report_undefined_output(operation.by, address);
+  });
 }
 
 void run_bulk_store(Warp& warp, const Inst& inst, u32 lanes) {
@@ -147,19 +170,10 @@ void run_bulk_store(Warp& warp, const Inst& inst, u32 lanes) {
     SharedPlace from = shared_side(warp, inst, lane, transfer);
     warp.counts[GlobalBytes] += bytes_inside(transfer);
     warp.counts[SharedBytes] += transfer.bytes;
-    copies.last[lane] =
-        warp.issue(copies.queue, inst, [transfer = std::move(transfer), from](const Pending& operation) {
-          BlockMemory& memory = from.cta->memory;
-          Access access(*from.cta, memory.shared_shadow, operation.clock, operation.by, Async | Read);
-          transfer.for_each_piece(*from.cta, from.offset, [&](u32 offset, u32 skip, u32 size, u8* global, u64 address) {
-            if (!size) return;
-            access.touch(offset / 16, low_bits(size) << skip);
-            memcpy(global, &memory.shared[offset + skip], size);
-            if (!memchr(&memory.shared_undefined[offset + skip], 1, size)) return;
-            from.cta->cluster.note_undefined_read(operation.by);
-            from.cta->cluster.report_undefined_output(operation.by, address);
-          });
-        });
+    auto store = [transfer = std::move(transfer), from](const Pending& operation) {
+      write_out(transfer, from, operation);
+    };
+    copies.last[lane] = warp.issue(copies.queue, inst, std::move(store));
   }
 }
 
@@ -171,7 +185,8 @@ void run_small_copy(Warp& warp, const Inst& inst, u32 lanes) {
   vector<Piece> pieces;
   u32 bytes = inst.arg[CopyBytes];
   for (u32 lane : Bits{lanes}) {
-    u32 given = warp.regs[inst.in[0]][lane], size = !inst.arg[SourceSizeKind] ? given : given & 1 ? 0 : bytes;
+    u32 size = warp.regs[inst.in[0]][lane];
+    if (inst.arg[SizeIsPredicate]) size = size & 1 ? 0 : bytes;  // The predicate says to ignore the source.
     u64 address = warp.address(inst.address[GlobalSide], lane);
     if (size > bytes) fault("invalid", "lane ", lane, " copies ", size, " bytes into ", bytes);
     if (size && address % bytes)
@@ -181,23 +196,23 @@ void run_small_copy(Warp& warp, const Inst& inst, u32 lanes) {
     warp.counts[GlobalBytes] += size;
     warp.counts[SharedBytes] += bytes;
   }
-  u32 number = warp.issue(warp.small_copies.queue, inst,
-                          [pieces = std::move(pieces), bytes, &cta = warp.cta](const Pending& operation) {
-                            Access access(cta, cta.memory.shared_shadow, operation.clock, operation.by, Write);
-                            for (auto [offset, size, from] : pieces) {
-                              u8 piece[16] = {};
-                              if (size) memcpy(piece, from, size);
-                              access.touch_bytes(offset, bytes);
-                              cta.write_shared(offset, piece, bytes);
-                            }
-                          });
+  auto copy = [pieces = std::move(pieces), bytes, &cta = warp.cta](const Pending& operation) {
+    Access access(cta, cta.memory.shared_shadow, operation.clock, operation.by, Write);
+    for (auto [offset, size, from] : pieces) {
+      u8 piece[16] = {};
+      if (size) memcpy(piece, from, size);
+      access.touch_bytes(offset, bytes);
+      cta.write_shared(offset, piece, bytes);
+    }
+  };
+  u32 number = warp.issue(warp.small_copies.queue, inst, std::move(copy));
   for (u32 lane : Bits{lanes}) warp.small_copies.last[lane] = number;
 }
 
 void run_arrive_after_copies(Warp& warp, const Inst& inst, u32 lanes) {
   for (u32 lane : Bits{lanes}) {
     SharedPlace barrier = warp.cta.locate(inst.space, warp.address(inst.address[BarrierSide], lane), 8, 8);
-    if (inst.arg[0]) expect_arrival(barrier);
+    if (inst.arg[AddsOwnArrival]) expect_arrival(barrier);
     warp.issue(warp.small_copies.queue, inst,
                [barrier](const Pending& operation) { arrive_after(barrier, operation); });
   }
@@ -217,7 +232,10 @@ void run_wait_for_copies(Warp& warp, const Inst& inst, u32 lanes) {
 
 void decode_global_side(Decoder& d) {
   Inst& inst = d.inst;
-  if (!inst.arg[Rank]) return void(inst.address[GlobalSide] = d.address());
+  if (!inst.arg[Rank]) {
+    inst.address[GlobalSide] = d.address();
+    return;
+  }
   const Operand& box = d.operand();
   d.require(box.kind == Operand::Address && box.items.size() >= 2);
   inst.address[GlobalSide] = d.address(box.items[0]);
@@ -231,16 +249,20 @@ void decode_global_side(Decoder& d) {
 void decode_bulk_copy(Decoder& d) {
   Inst& inst = d.inst;
   if (d.take("tensor")) {
-    d.require((inst.arg[Rank] = d.pick({"1d", "2d", "3d", "4d", "5d"}) + 1));
+    inst.arg[Rank] = d.pick({"1d", "2d", "3d", "4d", "5d"}) + 1;
+    d.require(inst.arg[Rank]);
     d.take("tile");
   }
   if (d.take("prefetch")) {  // It only warms the cache.
-    d.need("L2"), d.need("global"), decode_global_side(d);
+    d.need("L2");
+    d.need("global");
+    decode_global_side(d);
     if (!inst.arg[Rank]) d.source(B32);
     inst.run = [](Warp&, const Inst&, u32) {};
     return;
   }
-  Space to = d.space(), from = d.space();
+  Space to = d.space();
+  Space from = d.space();
   bool loads = from == Space::Global;
   inst.space = loads ? to : from;
   d.require(loads ? to == Space::Shared || to == Space::Cluster : to == Space::Global && from == Space::Shared,
@@ -254,20 +276,28 @@ void decode_bulk_copy(Decoder& d) {
   if (!loads) return;
   inst.address[BarrierSide] = d.address();
   inst.arg[CopyCtaGroup] = d.cta_group();
-  if ((inst.arg[Multicasts] = d.take("multicast::cluster"))) d.source(B16);
+  inst.arg[Multicasts] = d.take("multicast::cluster");
+  if (inst.arg[Multicasts]) d.source(B16);
 }
 
 void decode_small_copy(Decoder& d, bool hinted) {
   Inst& inst = d.inst;
-  d.require(d.pick({"ca", "cg"}) >= 0 && (inst.space = d.space()) == Space::Shared && d.space() == Space::Global);
+  int cache_level = d.pick({"ca", "cg"});
+  inst.space = d.space();
+  Space from = d.space();
+  d.require(cache_level >= 0 && inst.space == Space::Shared && from == Space::Global);
   d.pick({"L2::64B", "L2::128B", "L2::256B"});
   inst.address[SharedSide] = d.address();
   inst.address[GlobalSide] = d.address();
   i64 bytes = d.immediate();
   d.require(bytes == 4 || bytes == 8 || bytes == 16);
   inst.arg[CopyBytes] = bytes;
-  if (d.operands_left() <= hinted) d.constant(bytes);
-  else d.source((inst.arg[SourceSizeKind] = d.is_predicate(d.peek())) ? PRED : B32);
+  if (d.operands_left() <= hinted) {
+    d.constant(bytes);
+  } else {
+    inst.arg[SizeIsPredicate] = d.is_predicate(d.peek());
+    d.source(inst.arg[SizeIsPredicate] ? PRED : B32);
+  }
   inst.run = run_small_copy;
 }
 
@@ -281,25 +311,31 @@ bool decode_copy(Decoder& d) {
   bool bulk = d.take("bulk");
   inst.yields = true;
   if (int kind = d.pick({"commit_group", "wait_group", "wait_all"}); kind >= 0) {
-    if (bulk && kind == 1) d.take("read");
-    i64 recent = kind == 1 ? d.immediate() : 0;
+    i64 recent = 0;
+    if (kind == WaitGroup) {
+      if (bulk) d.take("read");
+      recent = d.immediate();
+    }
     d.require(recent >= 0 && recent < Groups::KEPT, "this many groups");
     inst.arg[IsBulk] = bulk;
-    inst.arg[Recent] = kind == 2 ? NONE : recent;
-    inst.run = kind ? run_wait_for_copies : run_commit_copies;
+    inst.arg[Recent] = kind == WaitAll ? NONE : recent;
+    inst.run = kind == CommitGroup ? run_commit_copies : run_wait_for_copies;
     return true;
   }
   if (!bulk && d.take("mbarrier")) {
-    d.need("arrive"), d.need("b64");
-    inst.arg[0] = !d.take("noinc");
+    d.need("arrive");
+    d.need("b64");
+    inst.arg[AddsOwnArrival] = !d.take("noinc");
     inst.space = d.pick({"shared", "shared::cta"}) < 0 ? Space::Generic : Space::Shared;
     inst.address[BarrierSide] = d.address();
     inst.run = run_arrive_after_copies;
     return true;
   }
   bool hinted = d.take("L2::cache_hint");
-  if (bulk) decode_bulk_copy(d);
-  else decode_small_copy(d, hinted);
+  if (bulk)
+    decode_bulk_copy(d);
+  else
+    decode_small_copy(d, hinted);
   if (hinted) d.operand();
   return true;
 }

@@ -28,19 +28,21 @@ void map_floats(Lanes& to, const Lanes& from, F function) {
   for (u32 lane = 0; lane < WARP; lane++) to[lane] = bit_cast<u32>(function(bit_cast<float>(from[lane])));
 }
 
-// Within one unit in the last place, where the hardware is within two.
+// 2^x to within one unit in the last place, where the hardware is within two.
 inline float power_of_two(float x) {
   float bounded = x > -160 ? (x < 130 ? x : 130) : -160;
-  float whole = std::nearbyint(bounded), f = bounded - whole;
+  float whole = std::nearbyint(bounded);
+  float f = bounded - whole;
   // Taylor's series of 2^f, whose coefficients are ln(2)^n / n!.
   float tail = 9.6181291e-3f + f * (1.3333558e-3f + f * (1.5403530e-4f + f * 1.5252734e-5f));
   float series = 1 + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * tail)));
-  i32 first = i32(whole) >> 1, second = i32(whole) - first;  // Two steps, as 2^whole may be no normal float.
+  i32 first = i32(whole) >> 1;  // Two steps, as 2^whole may be no normal float.
+  i32 second = i32(whole) - first;
   float value = series * bit_cast<float>((first + 127) << 23) * bit_cast<float>((second + 127) << 23);
   return x != x ? x : value;
 }
 
-// A NaN loses to a number, and -0 is less than +0.
+// The maximum as PTX has it: a NaN loses to a number, and -0 is less than +0.
 inline float larger(float a, float b) {
   float tie = bit_cast<float>(bit_cast<u32>(a) & bit_cast<u32>(b));
   return a == b ? tie : (a > b) | (b != b) ? a : b;
@@ -56,7 +58,7 @@ void apply_kernel(const Inst& inst, Lanes& to, const Lanes& a, const Lanes& b, c
   if (inst.arg[Clamp] == ToPositive) map_floats(to, to, [](float x) { return x < 0 ? 0.0f : x; });
 }
 
-// Operands that an operation lacks repeat its last one.
+// Runs an f32 or f32x2 operation. Every kernel takes three operands, so one that has fewer repeats its last.
 void run_single(Warp& warp, const Inst& inst, u32 lanes) {
   size_t count = inst.in.size();
   for (u32 element = 0; element < inst.arg[Elements]; element++) {
@@ -66,7 +68,10 @@ void run_single(Warp& warp, const Inst& inst, u32 lanes) {
     for (size_t n = 0; n < count; n++) {
       from[n] = warp.regs + inst.in[n] + element;
       undefined |= warp.undefined(inst.in[n] + element);
-      if (inst.arg[FlushToZero]) map_floats(copies[n], *from[n], flushed), from[n] = copies + n;
+      if (inst.arg[FlushToZero]) {
+        map_floats(copies[n], *from[n], flushed);
+        from[n] = copies + n;
+      }
     }
     apply_kernel(inst, result, *from[0], *from[count > 1], *from[count - 1]);
     if (inst.arg[FlushToZero]) map_floats(result, result, flushed);
@@ -99,7 +104,9 @@ void run_half(Warp& warp, const Inst& inst, u32 lanes) {
 
 // a * b + c rounded to odd, so that rounding it again to 16 bits gives what one rounding would.
 inline float fused_for_half(float a, float b, float c) {
-  double product = double(a) * b, sum = product + c, part = sum - product;
+  double product = double(a) * b;
+  double sum = product + c;
+  double part = sum - product;
   double lost = (product - (sum - part)) + (c - part);
   float rounded = float(sum);
   double error = (sum - rounded) + lost;
@@ -136,7 +143,10 @@ FloatOperation float_operation(Decoder& d, bool half) {
   if (name == "abs") return {1, KERNEL(std::fabs(a))};
   if (name == "copysign") return {2, KERNEL(std::copysign(b, a))};
   bool approximate = d.take("approx");
-  if (name == "div") return d.take("full"), FloatOperation{2, KERNEL(a / b), Special};
+  if (name == "div") {
+    d.take("full");
+    return {2, KERNEL(a / b), Special};
+  }
   if (name == "rcp") return {1, KERNEL(1 / a), Special};
   if (name == "sqrt") return {1, KERNEL(std::sqrt(a)), Special};
   d.require(approximate, "a form without .approx");
@@ -169,11 +179,7 @@ bool decode_float_test(Decoder& d) {
   d.require(test >= 0, "this comparison");
   if (!d.take("ftz")) return decode_comparison<float>(d, test + 1);
   return lanewise(
-      d,
-      [](float a, float b, Mode outcomes) -> bool {
-        a = flushed(a), b = flushed(b);
-        return u32(outcomes) & (a < b ? Less : a == b ? Equal : a > b ? Greater : Unordered);
-      },
+      d, [](float a, float b, Mode outcomes) -> bool { return compares_true(flushed(a), flushed(b), outcomes); },
       test + 1);
 }
 
@@ -189,11 +195,15 @@ bool decode_float(Decoder& d) {
   bool half = type.kind != Type::Float;
   d.require(half || type.bits == 32 * type.count, "f64 arithmetic");
   FloatOperation operation = float_operation(d, half);
-  int rounding = std::max(half ? d.pick({"rn"}) : d.pick({"rn", "rz", "rm", "rp"}), 0);
+  int rounding = std::max(d.pick({"rn", "rz", "rm", "rp"}), 0);
+  d.require(!half || rounding == 0, "this rounding");
   Inst& inst = d.inst;
   inst.arg[Rounding] = std::array{FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD}[rounding];
   inst.arg[FlushToZero] = d.take("ftz");
-  inst.arg[Clamp] = d.take("sat") ? ToUnit : half && d.take("relu") ? ToPositive : Unclamped;
+  if (d.take("sat"))
+    inst.arg[Clamp] = ToUnit;
+  else if (half && d.take("relu"))
+    inst.arg[Clamp] = ToPositive;
   inst.arg[Elements] = type.count;
   inst.arg[IsBFloat] = type.kind == Type::BFloat;
   inst.kernel = reinterpret_cast<void (*)()>(operation.kernel);

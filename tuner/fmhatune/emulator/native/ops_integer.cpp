@@ -5,6 +5,7 @@
 
 namespace {
 
+// The integer type that is twice as wide as T.
 template <class T>
 using Doubled =
     std::conditional_t<sizeof(T) == 2, std::conditional_t<std::is_signed_v<T>, i32, u32>,
@@ -16,20 +17,23 @@ bool decode_product(Decoder& d) {
   using W = Doubled<T>;
   constexpr u32 BITS = sizeof(T) * 8;
   bool add = d.mnemonic == "mad";
-  if (d.take("hi"))
+  if (d.take("hi")) {
     return add ? lanewise(d, [](T a, T b, T c) -> T { return T(W(a) * b >> BITS) + c; })
                : lanewise(d, [](T a, T b) -> T { return W(a) * b >> BITS; });
-  if constexpr (BITS < 64)
-    if (d.take("wide"))
+  }
+  if constexpr (BITS < 64) {
+    if (d.take("wide")) {
       return add ? lanewise(d, [](T a, T b, W c) -> W { return W(a) * b + c; })
                  : lanewise(d, [](T a, T b) -> W { return W(a) * b; });
+    }
+  }
   using U = std::make_unsigned_t<T>;
   d.need("lo");
   return add ? lanewise(d, [](U a, U b, U c) -> U { return a * b + c; })
              : lanewise(d, [](U a, U b) -> U { return a * b; });
 }
 
-// Operations that depend on the sign.
+// Decodes the integer operations that depend on the sign.
 template <class T>
 bool decode_ordered(Decoder& d) {
   constexpr u32 BITS = sizeof(T) * 8;
@@ -38,15 +42,21 @@ bool decode_ordered(Decoder& d) {
   if (name == "mul" || name == "mad") return decode_product<T>(d);
   if (name == "setp") {
     int test = d.pick({"lt", "eq", "le", "gt", "ne", "ge"});
-    if (test < 0 && !SIGNED) test = std::array{-1, 0, 2, 3, 5}[d.pick({"lo", "ls", "hi", "hs"}) + 1];
+    if (test < 0 && !SIGNED) {
+      constexpr int SAME_TEST[] = {0, 2, 3, 5};  // As lt, le, gt and ge.
+      int alias = d.pick({"lo", "ls", "hi", "hs"});
+      if (alias >= 0) test = SAME_TEST[alias];
+    }
     d.require(test >= 0, "this comparison");
     return decode_comparison<T>(d, test + 1);
   }
   if (name == "min" || name == "max") {
-    if constexpr (std::is_same_v<T, i32>)
-      if (d.take("relu"))
+    if constexpr (std::is_same_v<T, i32>) {
+      if (d.take("relu")) {
         return name == "min" ? lanewise(d, [](T a, T b) -> T { return std::max(std::min(a, b), 0); })
                              : lanewise(d, [](T a, T b) -> T { return std::max(std::max(a, b), 0); });
+      }
+    }
     return name == "min" ? lanewise(d, [](T a, T b) -> T { return a < b ? a : b; })
                          : lanewise(d, [](T a, T b) -> T { return a > b ? a : b; });
   }
@@ -57,19 +67,22 @@ bool decode_ordered(Decoder& d) {
     return lanewise(d, [](T a, T b) -> T { return !b ? T(-1) : SIGNED && b == T(-1) ? T(-a) : T(a / b); });
   if (name == "rem")
     return lanewise(d, [](T a, T b) -> T { return !b ? T(-1) : SIGNED && b == T(-1) ? T(0) : T(a % b); });
-  if constexpr (SIGNED)
+  if constexpr (SIGNED) {
     if (name == "abs") return lanewise(d, [](T a) -> T { return a < 0 ? -a : a; });
+  }
   if constexpr (BITS >= 32) {
     using U = std::make_unsigned_t<T>;
-    if (name == "bfe")
+    if (name == "bfe") {
       return lanewise(d, [](T a, u32 first, u32 count) -> T {
-        first &= 0xff, count &= 0xff;
+        first &= 0xff;
+        count &= 0xff;
         if (!count) return 0;
         if (first >= BITS) return SIGNED ? a >> (BITS - 1) : 0;
         count = std::min(count, BITS - first);
         return T(U(a) << (BITS - first - count)) >> (BITS - count);
       });
-    if (name == "bfind")
+    }
+    if (name == "bfind") {
       return lanewise(
           d,
           [](T a, Mode as_shift) -> u32 {
@@ -77,6 +90,7 @@ bool decode_ordered(Decoder& d) {
             return !bits ? ALL : as_shift ? std::countl_zero(bits) : BITS - 1 - std::countl_zero(bits);
           },
           d.take("shiftamt"));
+    }
   }
   throw Unsupported{"this type"};
 }
@@ -97,52 +111,62 @@ bool decode_width(Decoder& d, bool is_signed) {
   if constexpr (BITS >= 32) {
     if (name == "popc") return lanewise(d, [](U a) -> u32 { return std::popcount(a); });
     if (name == "clz") return lanewise(d, [](U a) -> u32 { return std::countl_zero(a); });
-    if (name == "brev")
+    if (name == "brev") {
       return lanewise(d, [](U a) -> U {
         U reversed = 0;
 #pragma GCC unroll 1
         for (u32 bit = 0; bit < BITS; bit++) reversed = reversed << 1 | (a >> bit & 1);
         return reversed;
       });
-    if (name == "bfi")
+    }
+    if (name == "bfi") {
       return lanewise(d, [](U part, U whole, u32 first, u32 count) -> U {
-        first &= 0xff, count &= 0xff;
+        first &= 0xff;
+        count &= 0xff;
         if (first >= BITS) return whole;
         U mask = (count >= BITS ? ~U(0) : (U(1) << count) - 1) << first;
         return (whole & ~mask) | (part << first & mask);
       });
+    }
   }
   return is_signed ? decode_ordered<std::make_signed_t<U>>(d) : decode_ordered<U>(d);
 }
 
 bool decode_word_only(Decoder& d) {
   d.need("b32");
-  if (d.mnemonic == "lop3")
+  if (d.mnemonic == "lop3") {
     return lanewise(d, [](u32 a, u32 b, u32 c, u32 table) -> u32 {
       u32 result = 0;
       for (u32 row = 0; row < 8; row++)
         result |= -(table >> row & 1) & (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
       return result;
     });
-  if (d.mnemonic == "prmt")
+  }
+  if (d.mnemonic == "prmt") {
     return lanewise(d, [](u32 a, u32 b, u32 selectors) -> u32 {
       u32 result = 0;
       for (u32 n = 0; n < 4; n++) {
-        u32 selector = selectors >> 4 * n, byte = (selector & 4 ? b : a) >> (selector & 3) * 8 & 0xff;
+        u32 selector = selectors >> 4 * n;
+        u32 byte = (selector & 4 ? b : a) >> (selector & 3) * 8 & 0xff;
         result |= (selector & 8 ? (byte >> 7) * 0xff : byte) << 8 * n;
       }
       return result;
     });
+  }
   int clamp = d.pick({"wrap", "clamp"});
   d.require(clamp >= 0);
-  if (d.mnemonic == "bmsk")
+  if (d.mnemonic == "bmsk") {
     return lanewise(
         d,
         [](u32 first, u32 count, Mode clamp) -> u32 {
-          if (!clamp) first &= 31, count &= 31;
+          if (!clamp) {
+            first &= 31;
+            count &= 31;
+          }
           return first >= 32 ? 0 : low_bits(count) << first;
         },
         clamp);
+  }
   int right = d.pick({"l", "r"});
   d.require(right >= 0);
   return lanewise(

@@ -4,7 +4,10 @@
 
 namespace {
 
-// The response is opaque to a kernel. Here it is the first block's index, then whether there was one.
+enum TryCancelArg { TellsEveryCta };
+enum QueryCancelArg { FirstWord };
+
+// The response is opaque to a kernel. Here it is the first CTA's index, then whether there was one.
 constexpr u32 CANCELLED_WORD = 3;
 
 void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
@@ -14,7 +17,8 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
     u32 offset = warp.cta.locate(inst.space, warp.address(inst.address[0], lane), 16, 16).offset;
     u32 barrier = warp.cta.locate(inst.space, warp.address(inst.address[1], lane), 8, 8).offset;
     std::array<u32, 4> response{};
-    std::optional<u64> cancelled = cluster.cancel_failed ? std::nullopt : launch.cancel_cluster();
+    std::optional<u64> cancelled;
+    if (!cluster.cancel_failed) cancelled = launch.cancel_cluster();
     cluster.cancel_failed = !cancelled;
     if (cancelled) {
       Dim3 index = unflatten(*cancelled, launch.clusters);
@@ -23,7 +27,7 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
       cluster.steps_allowed = cluster.steps + launch.request.step_limit;
     }
     for (Cta& cta : cluster.ctas) {
-      if (!inst.arg[0] && &cta != &warp.cta) continue;
+      if (!inst.arg[TellsEveryCta] && &cta != &warp.cta) continue;
       warp.issue_unordered(inst, [=, &cta](const Pending& operation) {
         Epoch by = landing_epoch({&cta, barrier}, operation);
         Access(cta, cta.memory.shared_shadow, operation.clock, by, Async | Write).touch_bytes(offset, 16);
@@ -36,7 +40,7 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
 
 void run_query_cancel(Warp& warp, const Inst& inst, u32 lanes) {
   for (u32 n = 0; n < inst.out.size(); n++) {
-    u32 slot = inst.in[0] + inst.arg[0] + n;
+    u32 slot = inst.in[0] + inst.arg[FirstWord] + n;
     warp.put(inst.out[n], warp.regs[slot], warp.undefined(slot), lanes);
   }
 }
@@ -48,9 +52,10 @@ bool decode_launch_control(Decoder& d) {
   Inst& inst = d.inst;
   d.need("b128");
   if (d.take("try_cancel")) {
-    d.need("async"), d.need("mbarrier::complete_tx::bytes");
+    d.need("async");
+    d.need("mbarrier::complete_tx::bytes");
     inst.space = d.take("shared::cta") ? Space::Shared : Space::Generic;
-    inst.arg[0] = d.take("multicast::cluster::all");
+    inst.arg[TellsEveryCta] = d.take("multicast::cluster::all");
     inst.address[0] = d.address();
     inst.address[1] = d.address();
     inst.run = run_try_cancel;
@@ -60,14 +65,18 @@ bool decode_launch_control(Decoder& d) {
   d.need("query_cancel");
   int word = d.pick({"get_first_ctaid::x", "get_first_ctaid::y", "get_first_ctaid::z", "is_canceled"});
   if (word == CANCELLED_WORD) {
-    d.need("pred"), d.dest(PRED);
+    d.need("pred");
+    d.dest(PRED);
   } else {
-    if (word < 0) d.need("get_first_ctaid"), d.need("v4");
+    if (word < 0) {
+      d.need("get_first_ctaid");
+      d.need("v4");
+    }
     d.need("b32");
     d.require(d.dests(B32) == (word < 0 ? 4 : 1));
   }
   d.source(B128);
-  inst.arg[0] = std::max(word, 0);
+  inst.arg[FirstWord] = std::max(word, 0);
   inst.run = run_query_cancel;
   return true;
 }

@@ -32,19 +32,22 @@ void touch_mbarrier(SharedPlace place, const Clock& clock, Epoch by, int touch) 
 // slower warp would have come to that wait too late, and hung.
 void check_no_wait_is_lapped(SharedPlace place, Mbarrier& barrier) {
   Cluster& cluster = place.cta->cluster;
-  for (Epoch wait : barrier.passed)
-    if (barrier.completed[wait.agent] < wait.time && cluster.launch.is_new(wait.inst, wait.inst))
+  for (Epoch wait : barrier.passed) {
+    if (barrier.completed[wait.agent] < wait.time && cluster.launch.is_new(wait.inst, wait.inst)) {
       cluster.launch.report("deadlock",
                             cat(cluster.warps[wait.warp].name(), ", ", cluster.program.where(*wait.inst), ": phase ",
                                 barrier.phase, " of ", mbarrier_name(place),
                                 " can end before this wait, which then misses the phase that it waits for"));
+    }
+  }
   barrier.passed.clear();
 }
 
 void complete_phase_if_due(SharedPlace place, Mbarrier& barrier) {
   if (Observer* observer = place.cta->cluster.launch.observer) observer->signalled(&barrier, barrier.time);
   if (barrier.pending || barrier.bytes) return;
-  barrier.arriving.raise(barrier.agent, barrier.time++);
+  barrier.arriving.raise(barrier.agent, barrier.time);
+  barrier.time++;
   barrier.completed.join(barrier.arriving);
   barrier.arriving.clear();
   check_no_wait_is_lapped(place, barrier);
@@ -60,12 +63,14 @@ void add_bytes(SharedPlace place, Mbarrier& barrier, i64 bytes) {
 }
 
 void arrive(SharedPlace place, Mbarrier& barrier, u32 count) {
-  if (!count || count > barrier.pending)
+  if (!count || count > barrier.pending) {
     fault("barrier", mbarrier_name(place), " gets ", count, " arrivals in phase ", barrier.phase, ", which lacks ",
           barrier.pending, " of its ", barrier.expected, " and ", barrier.bytes, " bytes");
-  if (!barrier.observed && place.cta->cluster.launch.request.strict)
+  }
+  if (!barrier.observed && place.cta->cluster.launch.request.strict) {
     fault("barrier", mbarrier_name(place), " gets an arrival in phase ", barrier.phase,
           " before any wait has seen the phase before end");
+  }
   barrier.pending -= count;
   complete_phase_if_due(place, barrier);
 }
@@ -78,9 +83,8 @@ void run_mbarrier_init(Warp& warp, const Inst& inst, u32 lanes) {
     touch_mbarrier(place, warp.clock, warp.now(inst), Write);
     place.cta->write_shared(place.offset, &LIVE_MBARRIER, 8);
     Mbarrier& barrier = place.cta->mbarriers[place.offset];
-    u32 agent = barrier.agent == NONE ? warp.cluster.new_agent() : barrier.agent, time = barrier.time + 1;
-    barrier = {};
-    barrier.agent = agent, barrier.time = time, barrier.expected = barrier.pending = count;
+    if (barrier.agent == NONE) barrier.agent = warp.cluster.new_agent();
+    barrier = {.agent = barrier.agent, .time = barrier.time + 1, .expected = count, .pending = count};
   }
 }
 
@@ -120,7 +124,10 @@ void run_mbarrier_arrive(Warp& warp, const Inst& inst, u32 lanes) {
     joined = barrier.time;
     state[lane] = barrier.phase;
     u32 count = warp.regs[inst.in[0]][lane];
-    if (inst.arg[CountsBytes]) add_bytes(place, barrier, count), count = 1;
+    if (inst.arg[CountsBytes]) {
+      add_bytes(place, barrier, count);
+      count = 1;
+    }
     if (inst.arg[Drops]) barrier.expected -= std::min(count, barrier.expected);
     arrive(place, barrier, count);
   });
@@ -141,6 +148,15 @@ bool any_changed(const vector<Poll>& polls) {
   return std::any_of(polls.begin(), polls.end(), [](const Poll& poll) { return poll.barrier->time != poll.time; });
 }
 
+// Says what an mbarrier's present phase still lacks.
+string describe_phase(SharedPlace place, const Mbarrier& barrier) {
+  string text = cat("phase ", barrier.phase, " (parity ", barrier.phase & 1, ") of ", mbarrier_name(place),
+                    ", which lacks ", barrier.pending, " of ", barrier.expected, " arrivals");
+  if (barrier.bytes > 0) text += cat(" and ", barrier.bytes, " bytes");
+  if (barrier.bytes < 0) text += cat(" and has ", -barrier.bytes, " bytes too many");
+  return text;
+}
+
 // A failed test gives false, as it may on the hardware. When the same test fails again within a few instructions, the
 // lanes are spinning, and they sleep until one of the barriers that they have been testing changes phase.
 void poll_failed(Warp& warp, const Inst& inst, SharedPlace place, const Mbarrier& barrier) {
@@ -150,14 +166,8 @@ void poll_failed(Warp& warp, const Inst& inst, SharedPlace place, const Mbarrier
   auto same = [&](const Poll& poll) { return poll.inst == &inst && poll.barrier == &barrier; };
   if (std::none_of(warp.polls.begin(), warp.polls.end(), same))
     return warp.polls.push_back({&inst, &barrier, barrier.time, now});
-  warp.block({"deadlock", &inst, [polls = warp.polls] { return any_changed(polls); },
-              [place, &barrier] {
-                return cat("phase ", barrier.phase, " (parity ", barrier.phase & 1, ") of ", mbarrier_name(place),
-                           ", which lacks ", barrier.pending, " of ", barrier.expected, " arrivals",
-                           barrier.bytes > 0 ? cat(" and ", barrier.bytes, " bytes")
-                           : barrier.bytes   ? cat(" and has ", -barrier.bytes, " bytes too many")
-                                             : "");
-              }});
+  auto phase_ended = [polls = warp.polls] { return any_changed(polls); };
+  warp.suspend({"deadlock", &inst, phase_ended, [place, &barrier] { return describe_phase(place, barrier); }});
 }
 
 void poll_passed(Warp& warp, const Inst& inst, Mbarrier& barrier) {
@@ -174,7 +184,10 @@ void run_mbarrier_test(Warp& warp, const Inst& inst, u32 lanes) {
   for_each_mbarrier(warp, inst, lanes, [&](u32 lane, SharedPlace place, Mbarrier& barrier, bool fresh) {
     done[lane] = (warp.regs[inst.in[0]][lane] ^ barrier.phase) & 1;
     if (done[lane] && (fresh || failed)) poll_passed(warp, inst, barrier);
-    if (!done[lane] && !failed) poll_failed(warp, inst, place, barrier), failed = true;
+    if (!done[lane] && !failed) {
+      poll_failed(warp, inst, place, barrier);
+      failed = true;
+    }
   });
   warp.put(inst.out[0], done, 0, lanes);
 }
@@ -209,10 +222,13 @@ bool decode_mbarrier(Decoder& d) {
   Inst& inst = d.inst;
   inst.space = d.space();
   d.require(inst.space == Space::Generic || inst.space == Space::Shared || inst.space == Space::Cluster);
-  d.need("b64"), d.pick({"release", "acquire", "relaxed"}), d.pick({"cta", "cluster"});
+  d.need("b64");
+  d.pick({"release", "acquire", "relaxed"});
+  d.pick({"cta", "cluster"});
   inst.yields = true;
   if (d.take("init")) {
-    inst.address[0] = d.address(), d.source(B32);
+    inst.address[0] = d.address();
+    d.source(B32);
     inst.run = run_mbarrier_init;
   } else if (d.take("inval")) {
     inst.address[0] = d.address();
@@ -222,12 +238,15 @@ bool decode_mbarrier(Decoder& d) {
     inst.arg[CountsBytes] = d.take("expect_tx");
     if (d.peek().kind != Operand::Address) d.dest(B64);
     inst.address[0] = d.address();
-    if (d.operands_left() || inst.arg[CountsBytes]) d.source(B32);
-    else d.constant(1);
+    if (d.operands_left() || inst.arg[CountsBytes])
+      d.source(B32);
+    else
+      d.constant(1);
     inst.run = run_mbarrier_arrive;
   } else if (int kind = d.pick({"complete_tx", "expect_tx"}); kind >= 0) {
     inst.arg[CountsBytes] = kind;
-    inst.address[0] = d.address(), d.source(B32);
+    inst.address[0] = d.address();
+    d.source(B32);
     inst.run = run_mbarrier_bytes;
   } else {
     int timed = d.pick({"test_wait", "try_wait"});

@@ -19,17 +19,24 @@ class BankCounter {
   // Accesses of 8 or 16 bytes are served a half or a quarter of a warp at a time.
   explicit BankCounter(u32 size) : size(std::max(size, 4u)) {}
 
-  void add(u32 lane, u32 offset) { units[lane] = offset >> std::countr_zero(size), used |= 1u << lane; }
+  void add(u32 lane, u32 offset) {
+    units[lane] = offset >> std::countr_zero(size);
+    used |= 1u << lane;
+  }
 
   u32 conflicts() const {
-    u32 together = std::max(128 / size, 1u), extra = 0;
+    u32 together = std::max(128 / size, 1u);
+    u32 extra = 0;
     for (u32 first = 0; first < WARP; first += together) {
-      u32 in_bank[WARP] = {}, passes = 1;  // The lanes that want distinct words of each bank.
+      u32 in_bank[WARP] = {};  // The lanes that want distinct words of each bank.
+      u32 passes = 1;
       for (u32 lane : Bits{used & low_bits(together) << first}) {
         u32& rivals = in_bank[units[lane] & (together - 1)];
         bool shared = false;
         for (u32 rival : Bits{rivals}) shared |= units[rival] == units[lane];
-        if (!shared) rivals |= 1u << lane, passes = std::max<u32>(passes, std::popcount(rivals));
+        if (shared) continue;
+        rivals |= 1u << lane;
+        passes = std::max<u32>(passes, std::popcount(rivals));
       }
       extra += passes - 1;
     }
@@ -71,12 +78,15 @@ class LaneAccess {
     if (address & (size - 1))
       fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", size, " bytes");
     Launch& launch = warp.cluster.launch;
-    if (space == Space::Global)
-      return warp.counts[GlobalBytes] += size, Place{launch.global(address, size), nullptr, address};
+    if (space == Space::Global) {
+      warp.counts[GlobalBytes] += size;
+      return {launch.global(address, size), nullptr, address};
+    }
     u64 limit = space == Space::Param ? launch.params.size() : warp.local.size() / WARP;
-    if (address >= limit || size > limit - address || (space == Space::Param && touch & Write))
+    if (address >= limit || size > limit - address || (space == Space::Param && touch & Write)) {
       fault("bounds", "lane ", lane, " cannot access byte ", address, " of ",
             space == Space::Param ? "the parameters" : "local memory");
+    }
     if (space == Space::Param) return {&launch.params[address], nullptr, address};
     return {&warp.local[lane * limit + address], &warp.local_undefined[lane * limit + address], address};
   }
@@ -91,10 +101,12 @@ class LaneAccess {
   std::optional<Access> access;
 
   Place shared(u32 lane, SharedPlace place) {
-    BlockMemory& memory = place.cta->memory;
-    if (owner != place.cta)
-      access.emplace(*(owner = place.cta), memory.shared_shadow, warp.clock, warp.now(inst),
+    CtaMemory& memory = place.cta->memory;
+    if (owner != place.cta) {
+      owner = place.cta;
+      access.emplace(*owner, memory.shared_shadow, warp.clock, warp.now(inst),
                      touch | (inst.arg[Ordering] ? Atomic : 0));
+    }
     access->touch_bytes(place.offset, size);
     banks.add(lane, place.offset);
     warp.counts[SharedBytes] += size;
@@ -116,47 +128,65 @@ void synchronise(Warp& warp, const Inst& inst, const u8* flag, bool reads, bool 
 }
 
 void run_load(Warp& warp, const Inst& inst, u32 lanes) {
-  u32 bytes = inst.arg[ElementBytes], slots = inst.arg[SlotsEach], count = inst.out.size();
+  u32 bytes = inst.arg[ElementBytes];
+  u32 slots = inst.arg[SlotsEach];
+  u32 count = inst.out.size();
   Lanes result[8];
-  u32 undefined[8] = {}, any_undefined = 0;
+  u32 undefined[8] = {};
+  bool any_undefined = false;
   LaneAccess access(warp, inst, bytes * count, Read);
   // A parameter named outright is the same for every lane.
   bool same = inst.space == Space::Param && inst.reads.empty();
   for (u32 lane : Bits{same ? 1 : lanes}) {
     auto [data, flags, address] = access.at(lane);
     if (inst.arg[Ordering]) synchronise(warp, inst, data, true, false);
-    for (u32 n = 0; n < count; n++, data += bytes) {
+    for (u32 n = 0; n < count; n++) {
       u32 words[4] = {};
-      if (bytes == 4) words[0] = load<u32>(data);
-      else memcpy(words, data, bytes);
+      if (bytes == 4)
+        words[0] = load<u32>(data + n * bytes);
+      else
+        memcpy(words, data + n * bytes, bytes);
       if (inst.arg[SignExtends] && bytes < 8) {
         words[0] = i32(words[0] << (32 - 8 * bytes)) >> (32 - 8 * bytes);
         words[1] = i32(words[0]) >> 31;
       }
       for (u32 slot = 0; slot < slots; slot++) result[n * slots + slot][lane] = words[slot];
-      if (flags && any_set(flags + n * bytes, bytes)) any_undefined = undefined[n] |= 1u << lane;
+      if (flags && any_set(flags + n * bytes, bytes)) {
+        undefined[n] |= 1u << lane;
+        any_undefined = true;
+      }
     }
   }
-  for (u32 n = 0; n < count * slots; n++) {
-    if (same) warp.fill(inst.writes[n], result[n][0], 0, lanes);
-    else warp.put(inst.writes[n], result[n], undefined[n / slots], lanes);
-  }
+  for (u32 n = 0; n < count * slots; n++)
+    if (same)
+      warp.fill(inst.writes[n], result[n][0], 0, lanes);
+    else
+      warp.put(inst.writes[n], result[n], undefined[n / slots], lanes);
   if (any_undefined) warp.cluster.note_undefined_read(warp.now(inst));
 }
 
 void run_store(Warp& warp, const Inst& inst, u32 lanes) {
-  u32 bytes = inst.arg[ElementBytes], part = std::min(bytes, 4u);
+  u32 bytes = inst.arg[ElementBytes];
+  auto write = [bytes](u8* to, u32 value) {
+    if (bytes >= 4)
+      memcpy(to, &value, 4);
+    else
+      memcpy(to, &value, bytes);
+  };
   LaneAccess access(warp, inst, bytes * inst.arg[SlotsEach], Write);
   for (u32 lane : Bits{lanes}) {
     auto [data, flags, address] = access.at(lane);
     if (inst.arg[Ordering]) synchronise(warp, inst, data, false, true);
-    for (u32 n = 0, offset = 0; n < inst.arg[SlotsEach]; n++) {
-      for (u32 slot = inst.in[n]; offset < (n + 1) * bytes; slot++, offset += part) {
+    for (u32 n = 0; n < inst.arg[SlotsEach]; n++) {
+      for (u32 word = 0; 4 * word < bytes; word++) {
+        u32 slot = inst.in[n] + word;
+        u32 offset = n * bytes + 4 * word;
         u32 undefined = (warp.undefined(slot) >> lane & 1) * 0x01010101;
-        auto write = [&](u8* to, u32 value) { part == 4 ? memcpy(to, &value, 4) : memcpy(to, &value, part); };
         write(data + offset, warp.regs[slot][lane]);
-        if (flags) write(flags + offset, undefined);
-        else if (undefined) warp.cluster.report_undefined_output(warp.now(inst), address + offset);
+        if (flags)
+          write(flags + offset, undefined);
+        else if (undefined)
+          warp.cluster.report_undefined_output(warp.now(inst), address + offset);
       }
     }
   }
@@ -184,7 +214,8 @@ u64 atomic_result(const Inst& inst, u64 old, u64 value, u64 replacement) {
 }
 
 void run_atomic(Warp& warp, const Inst& inst, u32 lanes) {
-  u32 bytes = inst.arg[ElementBytes], undefined = 0;
+  u32 bytes = inst.arg[ElementBytes];
+  u32 undefined = 0;
   Lanes result[2] = {};
   LaneAccess access(warp, inst, bytes, Write);
   for (u32 lane : Bits{lanes}) {
@@ -194,36 +225,51 @@ void run_atomic(Warp& warp, const Inst& inst, u32 lanes) {
     u64 old = bytes == 8 ? load<u64>(data) : load<u32>(data);
     u64 updated = atomic_result(inst, old, operand(inst.in[0]), operand(inst.in.back()));
     memcpy(data, &updated, bytes);
-    result[0][lane] = u32(old), result[1][lane] = old >> 32;
-    bool was_undefined = any_set(flags, bytes), given_undefined = warp.undefined(inst.in[0]) >> lane & 1;
+    result[0][lane] = u32(old);
+    result[1][lane] = old >> 32;
+    bool was_undefined = any_set(flags, bytes);
+    bool given_undefined = warp.undefined(inst.in[0]) >> lane & 1;
     undefined |= was_undefined << lane;
-    if (flags) memset(flags, given_undefined || (was_undefined && inst.arg[Operation] != Exchange), bytes);
-    else if (given_undefined) warp.cluster.report_undefined_output(warp.now(inst), address);
+    if (flags)
+      memset(flags, given_undefined || (was_undefined && inst.arg[Operation] != Exchange), bytes);
+    else if (given_undefined)
+      warp.cluster.report_undefined_output(warp.now(inst), address);
   }
   if (undefined) warp.cluster.note_undefined_read(warp.now(inst));
   for (u32 n = 0; n < inst.writes.size(); n++) warp.put(inst.writes[n], result[n], undefined, lanes);
   warp.tick();
 }
 
-// Lane 8n + r gives the address of row r of matrix n. Lane t holds elements 2 (t % 4) and the next of row t / 4.
+// Runs ldmatrix or stmatrix. Lane 8n + r gives the address of row r of matrix n. Lane t holds elements 2 (t % 4) and
+// the next of row t / 4.
 template <bool STORES>
 void run_matrix(Warp& warp, const Inst& inst, u32 lanes) {
   if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
   const vector<u32>& slots = STORES ? inst.in : inst.out;
   LaneAccess access(warp, inst, 16, STORES ? Write : Read);
   LaneAccess::Place rows[WARP];
-  for (u32 row = 0; row < 8 * slots.size(); row++)
-    if (!(rows[row] = access.at(row)).undefined) fault("bounds", "lane ", row, "'s address is not in shared memory");
+  for (u32 row = 0; row < 8 * slots.size(); row++) {
+    rows[row] = access.at(row);
+    if (!rows[row].undefined) fault("bounds", "lane ", row, "'s address is not in shared memory");
+  }
   for (u32 n = 0; n < slots.size(); n++) {
     u16 halves[2 * WARP];
     memcpy(halves, &warp.regs[slots[n]], sizeof halves);
     u32 undefined = STORES ? warp.undefined(slots[n]) : 0;
     for (u32 element = 0; element < 2 * WARP; element++) {
-      u32 row = element / 8, column = element % 8;
+      u32 row = element / 8;
+      u32 column = element % 8;
       if (inst.arg[Transposed]) std::swap(row, column);
-      u8 *data = rows[8 * n + row].data + 2 * column, *flags = rows[8 * n + row].undefined + 2 * column;
-      if (STORES) memcpy(data, halves + element, 2), flags[0] = flags[1] = undefined >> element / 2 & 1;
-      else halves[element] = load<u16>(data), undefined |= u32(flags[0] | flags[1]) << element / 2;
+      u8* data = rows[8 * n + row].data + 2 * column;
+      u8* flags = rows[8 * n + row].undefined + 2 * column;
+      u32 lane = element / 2;
+      if (STORES) {
+        memcpy(data, halves + element, 2);
+        memset(flags, undefined >> lane & 1, 2);
+      } else {
+        halves[element] = load<u16>(data);
+        undefined |= u32(flags[0] | flags[1]) << lane;
+      }
     }
     if (STORES) continue;
     warp.put(slots[n], load<Lanes>(halves), undefined, ALL);
@@ -235,13 +281,16 @@ u32 decode_ordering(Decoder& d) {
   constexpr u32 ORDERINGS[] = {
       0, 0, Strong, Strong, Strong | Acquires, Strong | Releases, Strong | Acquires | Releases};
   d.pick({"cta", "cluster", "gpu", "sys"});
-  return ORDERINGS[d.pick({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"}) + 1];
+  int semantics = d.pick({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
+  return ORDERINGS[semantics + 1];
 }
 
 void take_cache_hints(Decoder& d) {
-  d.take("nc"), d.pick({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+  d.take("nc");
+  d.pick({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
   d.pick({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"});
-  d.pick({"L2::evict_normal", "L2::evict_first", "L2::evict_last"}), d.pick({"L2::64B", "L2::128B", "L2::256B"});
+  d.pick({"L2::evict_normal", "L2::evict_first", "L2::evict_last"});
+  d.pick({"L2::64B", "L2::128B", "L2::256B"});
 }
 
 void decode_load_or_store(Decoder& d) {
@@ -289,13 +338,21 @@ void decode_atomic(Decoder& d) {
 
 void decode_matrix(Decoder& d) {
   Inst& inst = d.inst;
-  d.aligned(), d.need("m8n8"), d.need("b16");
+  d.aligned();
+  d.need("m8n8");
+  d.need("b16");
   int size = d.pick({"x1", "x2", "x4"});
   inst.arg[Transposed] = d.take("trans");
   bool stores = d.mnemonic == "stmatrix";
-  if (stores) inst.address[0] = d.address();
-  d.require(size >= 0 && (stores ? d.sources(B32) : d.dests(B32)) == 1u << size);
-  if (!stores) inst.address[0] = d.address();
+  u32 registers;
+  if (stores) {
+    inst.address[0] = d.address();
+    registers = d.sources(B32);
+  } else {
+    registers = d.dests(B32);
+    inst.address[0] = d.address();
+  }
+  d.require(size >= 0 && registers == 1u << size);
   inst.run = stores ? run_matrix<true> : run_matrix<false>;
 }
 

@@ -4,15 +4,23 @@
 
 namespace {
 
+enum ExchangeArg { ExchangeMode, SignedOrder };
+enum VoteMode { VoteAll, VoteAny, VoteUniform, VoteBallot };
 enum ShuffleMode { ShuffleUp, ShuffleDown, Butterfly, Indexed };
 
 void run_shuffle(Warp& warp, const Inst& inst, u32 lanes) {
-  const Lanes &values = warp.regs[inst.in[0]], &operand = warp.regs[inst.in[1]], &limits = warp.regs[inst.in[2]];
-  u32 mode = inst.arg[0], missing = warp.undefined(inst.in[0]) | ~lanes, undefined = warp.undefined(inst.in[1]);
+  const Lanes& values = warp.regs[inst.in[0]];
+  const Lanes& operand = warp.regs[inst.in[1]];
+  const Lanes& limits = warp.regs[inst.in[2]];
+  u32 mode = inst.arg[ExchangeMode];
+  u32 missing = warp.undefined(inst.in[0]) | ~lanes;
+  u32 undefined = warp.undefined(inst.in[1]);
   Lanes from, valid, result;
   for (i32 lane = 0; lane < i32(WARP); lane++) {
-    i32 b = operand[lane] & 31, segment = limits[lane] >> 8 & 31;
-    i32 first = lane & segment, bound = first | (limits[lane] & 31 & ~segment);
+    i32 b = operand[lane] & 31;
+    i32 segment = limits[lane] >> 8 & 31;
+    i32 first = lane & segment;
+    i32 bound = first | (limits[lane] & 31 & ~segment);
     i32 source = mode == ShuffleUp     ? lane - b
                  : mode == ShuffleDown ? lane + b
                  : mode == Butterfly   ? lane ^ b
@@ -38,11 +46,12 @@ void for_each_team(Warp& warp, const Inst& inst, u32 lanes, F act) {
 }
 
 void run_vote(Warp& warp, const Inst& inst, u32 lanes) {
-  u32 votes = ballot(warp.regs[inst.in[0]]), undefined = warp.undefined(inst.in[0]);
+  u32 votes = ballot(warp.regs[inst.in[0]]);
+  u32 undefined = warp.undefined(inst.in[0]);
   for_each_team(warp, inst, lanes, [&](u32 team) {
     u32 ayes = votes & team;
     u32 results[] = {ayes == team, ayes != 0, ayes == team || !ayes, ayes};
-    warp.fill(inst.out[0], results[inst.arg[0]], undefined & team ? ALL : 0, team);
+    warp.fill(inst.out[0], results[inst.arg[ExchangeMode]], undefined & team ? ALL : 0, team);
   });
 }
 
@@ -56,13 +65,13 @@ void run_elect(Warp& warp, const Inst& inst, u32 lanes) {
 
 void run_reduce(Warp& warp, const Inst& inst, u32 lanes) {
   for_each_team(warp, inst, lanes, [&](u32 team) {
-    u32 bias = inst.arg[1] ? 1u << 31 : 0;  // Makes signed order unsigned.
+    u32 bias = inst.arg[SignedOrder] ? 1u << 31 : 0;  // Makes signed order unsigned.
     u32 total = warp.regs[inst.in[0]][first_lane(team)];
     for (u32 lane : Bits{team & (team - 1)}) {
       u32 value = warp.regs[inst.in[0]][lane];
       bool less = (value ^ bias) < (total ^ bias);
       total = std::array{total + value, less ? value : total, less ? total : value,
-                         total & value, total | value,        total ^ value}[inst.arg[0]];
+                         total & value, total | value,        total ^ value}[inst.arg[ExchangeMode]];
     }
     warp.fill(inst.out[0], total, warp.undefined(inst.in[0]) & team ? ALL : 0, team);
   });
@@ -70,10 +79,16 @@ void run_reduce(Warp& warp, const Inst& inst, u32 lanes) {
 
 void run_active_mask(Warp& warp, const Inst& inst, u32 lanes) { warp.fill(inst.out[0], lanes, 0, lanes); }
 
+// Decodes a destination that is a value or a pair, `value|predicate`.
 void value_and_predicate(Decoder& d, bool both_needed) {
   const Operand& to = d.operand();
-  if (to.kind != Operand::Pair) return d.require(!both_needed), void(d.dest(to, B32));
-  d.dest(to.items[0], B32), d.dest(to.items[1], PRED);
+  if (to.kind != Operand::Pair) {
+    d.require(!both_needed);
+    d.dest(to, B32);
+    return;
+  }
+  d.dest(to.items[0], B32);
+  d.dest(to.items[1], PRED);
 }
 
 }  // namespace
@@ -82,17 +97,24 @@ bool decode_warp(Decoder& d) {
   Inst& inst = d.inst;
   int mode = 0;
   if (d.mnemonic == "activemask") {
-    d.need("b32"), d.dest(B32);
+    d.need("b32");
+    d.dest(B32);
     inst.run = run_active_mask;
     return true;
   }
   if (d.mnemonic == "shfl") {
     mode = d.pick({"up", "down", "bfly", "idx"});
-    d.need("b32"), value_and_predicate(d, false), d.source(B32), d.source(B32), d.source(B32);
+    d.need("b32");
+    value_and_predicate(d, false);
+    d.source(B32);
+    d.source(B32);
+    d.source(B32);
     inst.run = run_shuffle;
   } else if (d.mnemonic == "vote") {
     mode = d.pick({"all", "any", "uni", "ballot"});
-    d.need(mode == 3 ? "b32" : "pred"), d.dest(mode == 3 ? B32 : PRED), d.source(PRED);
+    d.need(mode == VoteBallot ? "b32" : "pred");
+    d.dest(mode == VoteBallot ? B32 : PRED);
+    d.source(PRED);
     inst.run = run_vote;
   } else if (d.mnemonic == "elect") {
     value_and_predicate(d, true);
@@ -101,15 +123,17 @@ bool decode_warp(Decoder& d) {
     mode = d.pick({"add", "min", "max", "and", "or", "xor"});
     Type type = d.type();
     d.require(type.integer() && type.bits == 32, "this type");
-    inst.arg[1] = type.kind == Type::Signed;
-    d.dest(B32), d.source(B32);
+    inst.arg[SignedOrder] = type.kind == Type::Signed;
+    d.dest(B32);
+    d.source(B32);
     inst.run = run_reduce;
   } else {
     return false;
   }
   d.require(mode >= 0);
-  d.need("sync"), d.member_mask();
-  inst.arg[0] = mode;
+  d.need("sync");
+  d.member_mask();
+  inst.arg[ExchangeMode] = mode;
   inst.unit = Arithmetic;
   return true;
 }

@@ -7,6 +7,9 @@ namespace {
 
 enum WgmmaArg { Columns, InputsAreBFloat, FragmentsInRegisters, Negations, Transpositions };
 
+enum WgmmaWaitArg { RecentGroups };
+
+// A warp's 16 x 16 of A, when it comes from registers.
 struct Fragments {
   Lanes values[4];
   u32 undefined[4];
@@ -19,7 +22,7 @@ MatrixSource wgmma_source(Warp& warp, const Inst& inst, u32 slot, u32 which) {
           bool(inst.arg[InputsAreBFloat]), bool(inst.arg[Negations] >> which & 1)};
 }
 
-// Lane t of register r has row t / 4 + 8 (r % 2), and steps 2 (t % 4) + 8 (r / 2) and the next.
+// Reads A from registers. Lane t of register r has row t / 4 + 8 (r % 2), and steps 2 (t % 4) + 8 (r / 2) and the next.
 void unpack_fragments(Matrix& a, const Fragments& fragments, const Inst& inst) {
   a.start(false);
   u32 signs = inst.arg[Negations] & 1 ? 0x80008000 : 0;
@@ -39,14 +42,16 @@ void unpack_fragments(Matrix& a, const Fragments& fragments, const Inst& inst) {
   }
 }
 
-// Lane t of register r has row t / 4 + 8 (r / 2 % 2) and column 8 (r / 4) + 2 (t % 4) + r % 2.
+// Adds A x B to the accumulator, where lane t of register r has row t / 4 + 8 (r / 2 % 2) and column 8 (r / 4) + 2 (t %
+// 4) + r % 2.
 void accumulate_product(Warp& warp, const Inst& inst, const Matrix& a, const Matrix& b, bool accumulate) {
   alignas(32) float product[MOST_MMA_N * 16];
   multiply(product, 16, a, 0, b, 0, inst.arg[Columns], false);
   bool any_undefined =
       a.undefined[0] || std::any_of(std::begin(b.undefined), std::end(b.undefined), [](u32 rows) { return rows; });
   for (u32 r = 0; r < inst.out.size(); r++) {
-    u32 row = 8 * (r / 2 % 2), column = 8 * (r / 4) + r % 2;
+    u32 row = 8 * (r / 2 % 2);
+    u32 column = 8 * (r / 4) + r % 2;
     const float* from = product + column * 16 + row;
     float values[WARP];
 #pragma GCC unroll 1
@@ -77,24 +82,28 @@ void claim_registers(Warp& warp, const Inst& inst, u32 number) {
     warp.marks[inst.in[n]].read_by = number;
   }
   Cluster& cluster = warp.cluster;
-  if ((!warp.wgmma_fences || last_access > warp.wgmma_fences) && cluster.launch.is_new(&inst, nullptr))
+  if ((!warp.wgmma_fences || last_access > warp.wgmma_fences) && cluster.launch.is_new(&inst, nullptr)) {
     cluster.launch.report("race", cat(warp.name(), ", ", cluster.program.where(inst),
                                       ": no wgmma.fence follows the last use of its registers"));
+  }
 }
 
 void run_wgmma(Warp& warp, const Inst& inst, u32 lanes) {
   if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
   bool in_registers = inst.arg[FragmentsInRegisters];
-  u32 columns = inst.arg[Columns], b_operand = in_registers ? 4 : 1;
+  u32 columns = inst.arg[Columns];
+  u32 b_operand = in_registers ? 4 : 1;
   MatrixSource b_source = wgmma_source(warp, inst, inst.in[b_operand], 1);
   MatrixSource a_source = in_registers ? b_source : wgmma_source(warp, inst, inst.in[0], 0);
   bool accumulate = warp.uniform(inst.in[b_operand + 1], ALL) & 1;
   Fragments fragments{};
-  for (u32 r = 0; r < 4 * in_registers; r++)
-    fragments.values[r] = warp.regs[inst.in[r]], fragments.undefined[r] = warp.undefined(inst.in[r]);
+  for (u32 r = 0; r < 4 * in_registers; r++) {
+    fragments.values[r] = warp.regs[inst.in[r]];
+    fragments.undefined[r] = warp.undefined(inst.in[r]);
+  }
   warp.counts[MmaFlops] += 2 * 16 * columns * MMA_K;
-  warp.counts[SharedBytes] +=
-      (columns / 4 + (in_registers ? 0 : 16)) * MMA_K * 2;  // The four warps share one read of B.
+  u32 rows_read = columns / 4 + (in_registers ? 0 : 16);  // The four warps share one read of B.
+  warp.counts[SharedBytes] += rows_read * MMA_K * 2;
   warp.cluster.steps += columns / 2;
   claim_registers(warp, inst, warp.results.issued + 1);
   warp.issue(warp.results, inst, [=, &warp, &inst](const Pending& operation) {
@@ -112,18 +121,23 @@ void run_wgmma(Warp& warp, const Inst& inst, u32 lanes) {
   });
 }
 
-void decode_wgmma_product(Decoder& d) {
+void decode_wgmma_mma(Decoder& d) {
   Inst& inst = d.inst;
   string shape(d.take_prefixed("m64n"));
   u32 columns = shape.size() <= 6 ? atoi(shape.c_str()) : 0;
   d.require(shape == cat(columns, "k16") && columns && columns % 8 == 0 && columns <= MOST_MMA_N, "this shape");
-  Type result = d.type(), a = d.type(), b = d.type();
+  Type result = d.type();
+  Type a = d.type();
+  Type b = d.type();
   d.require(result == F32 && a == b && a.bits == 16 && !a.integer(), "this type");
   if (d.dests(B32) != columns / 2) d.malformed(cat("the accumulator of this shape has ", columns / 2, " registers"));
   bool in_registers = d.peek().kind == Operand::List;
-  if (in_registers) d.require(d.sources(B32) == 4);
-  else d.source(B64);
-  d.source(B64), d.source(PRED);
+  if (in_registers)
+    d.require(d.sources(B32) == 4);
+  else
+    d.source(B64);
+  d.source(B64);
+  d.source(PRED);
   for (u32 which = 0; which < 2; which++) {
     i64 scale = d.immediate();
     d.require(scale == 1 || scale == -1, "this scale");
@@ -133,7 +147,8 @@ void decode_wgmma_product(Decoder& d) {
   inst.arg[Columns] = columns;
   inst.arg[InputsAreBFloat] = a.kind == Type::BFloat;
   inst.arg[FragmentsInRegisters] = in_registers;
-  inst.is_wgmma = d.program.has_wgmma = true;
+  inst.is_wgmma = true;
+  d.program.has_wgmma = true;
   inst.run = run_wgmma;
 }
 
@@ -151,11 +166,13 @@ bool decode_wgmma(Decoder& d) {
   } else if (d.take("wait_group")) {
     i64 recent = d.immediate();
     d.require(recent >= 0 && recent < Groups::KEPT, "this many groups");
-    inst.arg[0] = recent;
-    inst.run = [](Warp& warp, const Inst& inst, u32) { warp.await_results(warp.wgmma_groups.all_but(inst.arg[0])); };
+    inst.arg[RecentGroups] = recent;
+    inst.run = [](Warp& warp, const Inst& inst, u32) {
+      warp.await_results(warp.wgmma_groups.all_but(inst.arg[RecentGroups]));
+    };
   } else {
     d.need("mma_async");
-    decode_wgmma_product(d);
+    decode_wgmma_mma(d);
   }
   return true;
 }

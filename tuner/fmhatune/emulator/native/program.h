@@ -7,7 +7,7 @@ struct Warp;
 struct Inst;
 using Handler = void (*)(Warp&, const Inst&, u32 lanes);
 
-// What a warp's work is counted in. counts.py names these in the same order.
+// What a warp's work is counted in. outcome.py names these in the same order.
 enum Unit : u8 {
   Instructions,
   Moves,
@@ -22,8 +22,9 @@ enum Unit : u8 {
   UNITS
 };
 
-// Shared addresses are as on the hardware: the block's rank above bit 24, and the first KB reserved.
-constexpr u32 RANK_SHIFT = 24, SHARED_START = 1024;
+// Shared addresses are as on the hardware: the CTA's rank above bit 24, and the first KB reserved.
+constexpr u32 RANK_SHIFT = 24;
+constexpr u32 SHARED_START = 1024;
 
 struct AddressOperand {
   u32 slot = 0;
@@ -52,7 +53,7 @@ struct Inst {
   u32 line = 0, source_file = 0, source_line = 0;
 };
 
-// A slot that holds its value from the start: a literal, a variable's address or a special register.
+// A register slot that holds its value from the start: a literal, a variable's address or a special register.
 struct Preset {
   enum Kind { Literal, SharedAddress, SpecialRegister } kind;
   u32 slot, value;

@@ -1,3 +1,4 @@
+// Checks each access to shared or tensor memory against the history of its cells, and reports races.
 #include "machine.h"
 
 void Shadow::reset(u32 cell_count, bool tensor_memory) {
@@ -15,11 +16,17 @@ void Access::settle(Change& change) {
   change = {};
 }
 
+// Points `last` at the change that this access makes to a cell's history, and checks for races if the change is new.
 void Access::work_out(u32 cell, u32 mask) {
   u32 from = shadow.cells[cell];
-  for (u32 n = std::min<u32>(made, changes.size()); n--;)
-    if (changes[n].from == from && changes[n].mask == mask) return void(last = &changes[n]);
-  Change& change = *(last = &changes[made++ % changes.size()]);
+  for (u32 n = 0; n < remembered(); n++) {
+    if (changes[n].from != from || changes[n].mask != mask) continue;
+    last = &changes[n];
+    return;
+  }
+  Change& change = changes[made % changes.size()];
+  made++;
+  last = &change;
   settle(change);
   if (shadow.unused.empty()) {
     shadow.unused.push_back(shadow.histories.size());
@@ -27,7 +34,8 @@ void Access::work_out(u32 cell, u32 mask) {
   }
   u32 to = shadow.unused.back();
   shadow.unused.pop_back();
-  Shadow::History &before = shadow.histories[from], &after = shadow.histories[to];
+  Shadow::History& before = shadow.histories[from];
+  Shadow::History& after = shadow.histories[to];
   after.records.clear();
   u32 covered = mask;
   for (Shadow::Record record : before.records) {
@@ -48,7 +56,8 @@ void Access::work_out(u32 cell, u32 mask) {
       shadow.unused.push_back(to);
       to = alone;
     } else if (alone == NONE) {
-      shadow.histories[alone = to].users++;
+      alone = to;
+      shadow.histories[alone].users++;
     }
   }
   shadow.histories[to].users += shadow.size() + 1;  // As if every cell took it, until `settle` knows how many did.
@@ -59,7 +68,7 @@ void Access::check(const Shadow::Record& earlier, u32 cell, u32 mask) {
   const Cluster& cluster = owner.cluster;
   if (kind & earlier.touch & Atomic) return;
   if (clock[earlier.by.agent] < earlier.by.time) {
-    // A block may exit with its own signals unobserved, though in a strict run not those that a commit has yet to send.
+    // A CTA may exit with its own signals unobserved, though in a strict run not those that a commit has yet to send.
     bool own_signal = earlier.touch & Signal && &cluster.warps[earlier.by.warp].cta == &owner;
     if (kind & Release && own_signal && !(earlier.touch & Async && cluster.launch.request.strict)) return;
     return report(earlier, cell, mask, false);
@@ -82,12 +91,14 @@ void Access::report(const Shadow::Record& earlier, u32 cell, u32 mask, bool only
   };
   string place = shadow.tensor ? cat("tensor memory lane ", cell % 4 * WARP + first_lane(mask), ", column ", cell / 4)
                                : owner.describe_shared(cell * 16 + first_lane(mask));
-  string first = describe(earlier.by, earlier.touch), second = describe(by, kind);
+  string first = describe(earlier.by, earlier.touch);
+  string second = describe(by, kind);
   const char* hint =
       shadow.tensor && cluster.launch.request.strict ? " (a strict run needs the tcgen05 waits and fences too)" : "";
   if (only_fence)
     cluster.launch.report("race", cat(place, ": no fence.proxy.async lies between ", first, ", and ", second));
   else if (kind & Release && !shadow.tensor)
     cluster.launch.report("race", cat(place, ": ", owner.name(), " can exit before ", first, ", is complete"));
-  else cluster.launch.report("race", cat(place, ": nothing orders ", first, ", and ", second, hint));
+  else
+    cluster.launch.report("race", cat(place, ": nothing orders ", first, ", and ", second, hint));
 }

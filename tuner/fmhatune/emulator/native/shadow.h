@@ -36,7 +36,7 @@ enum Touch : u8 {
   Write = 1,
   Async = 2,    // Through the async proxy.
   Signal = 4,   // An operation on an mbarrier.
-  Release = 8,  // The memory is given up: a block exits, or frees tensor memory.
+  Release = 8,  // The memory is given up: a CTA exits, or frees tensor memory.
   Atomic = 16,  // An atomic or otherwise strong access. Two of them do not race.
 };
 
@@ -71,18 +71,19 @@ class Shadow {
   bool tensor = false;
 
   void drop(u32 history, u32 users) {
-    if (!(histories[history].users -= users)) unused.push_back(history);
+    histories[history].users -= users;
+    if (!histories[history].users) unused.push_back(history);
   }
 };
 
-// One instruction's access to one block's memory, cell by cell.
+// One instruction's access to one CTA's memory, cell by cell.
 class Access {
  public:
   Access(Cta& owner, Shadow& shadow, const Clock& clock, Epoch by, int touch)
       : owner(owner), shadow(shadow), clock(clock), by(by), kind(touch) {}
   Access(const Access&) = delete;
   ~Access() {
-    for (u32 n = std::min<u32>(made, changes.size()); n--;) settle(changes[n]);
+    for (u32 n = 0; n < remembered(); n++) settle(changes[n]);
     if (alone != NONE) shadow.drop(alone, 1);
   }
 
@@ -94,9 +95,11 @@ class Access {
   }
 
   void touch_bytes(u32 offset, u32 size) {
-    for (u32 end = offset + size, part; offset < end; offset += part) {
-      part = std::min(16 - offset % 16, end - offset);
+    u32 end = offset + size;
+    while (offset < end) {
+      u32 part = std::min(16 - offset % 16, end - offset);
       touch(offset / 16, low_bits(part) << offset % 16);
+      offset += part;
     }
   }
 
@@ -115,6 +118,7 @@ class Access {
   u32 made = 0;
   u32 alone = NONE;  // A history of nothing but this access.
 
+  u32 remembered() const { return std::min<u32>(made, changes.size()); }
   void work_out(u32 cell, u32 mask);
   void settle(Change& change);
   void check(const Shadow::Record& earlier, u32 cell, u32 mask);

@@ -1,10 +1,13 @@
+// The lexer and the parser of PTX.
 #include "syntax.h"
 
 #include <charconv>
 
 namespace {
 
-constexpr u32 MOST_VARIABLE_BYTES = 1 << 20, DEEPEST_OPERAND = 4, DEEPEST_SCOPE = 64;
+constexpr u32 MOST_VARIABLE_BYTES = 1 << 20;
+constexpr u32 DEEPEST_OPERAND = 4;
+constexpr u32 DEEPEST_SCOPE = 64;
 
 [[noreturn]] void syntax_error(u32 line, const string& what) { throw Malformed{cat("PTX line ", line, ": ", what)}; }
 
@@ -28,18 +31,24 @@ class Lexer {
       size = rest.find_first_of("\"\n", 1) + 1;
       if (!size || rest[size - 1] != '"') syntax_error(line, "a string does not end");
     } else {
-      while (size < rest.size()) {
-        if (in_word(rest[size])) size++;
-        else if (size && rest.substr(size, 2) == "::") size += 2;
-        else break;
-      }
+      while (size < rest.size())
+        if (in_word(rest[size]))
+          size++;
+        else if (size && rest.substr(size, 2) == "::")
+          size += 2;
+        else
+          break;
     }
     token = rest.substr(0, std::max<size_t>(size, 1));
     rest.remove_prefix(token.size());
     return taken;
   }
 
-  bool take(string_view wanted) { return token == wanted && (next(), true); }
+  bool take(string_view wanted) {
+    if (token != wanted) return false;
+    next();
+    return true;
+  }
 
   void expect(string_view wanted) {
     if (!take(wanted)) unexpected(cat("`", wanted, "`"));
@@ -53,11 +62,13 @@ class Lexer {
   u32 number() {
     u64 value = parse_integer(token, line);
     if (value >= NONE) syntax_error(line, "a number is too large");
-    return next(), u32(value);
+    next();
+    return u32(value);
   }
 
   void skip_line() {
-    for (u32 start = line; !token.empty() && line == start;) next();
+    u32 start = line;
+    while (!token.empty() && line == start) next();
   }
 
   [[noreturn]] void unexpected(const string& wanted) {
@@ -74,7 +85,8 @@ class Lexer {
       if (rest.starts_with("//")) {
         size = std::min(rest.find('\n'), rest.size());
       } else if (rest.starts_with("/*")) {
-        if ((size = rest.find("*/", 2)) == rest.npos) syntax_error(line, "a comment does not end");
+        size = rest.find("*/", 2);
+        if (size == rest.npos) syntax_error(line, "a comment does not end");
         size += 2;
       } else if (u8(rest[0]) > ' ') {
         return;
@@ -118,7 +130,7 @@ class Parser {
     if (in.take(".address_size")) return in.expect("64");
     if (in.take(".entry")) return entry();
     if (in.token == ".file") return file();
-    if (in.take(".shared")) return variable(Space::Shared, out.shared_bytes), in.expect(";");
+    if (in.take(".shared")) return declaration(Space::Shared, out.shared_bytes);
     // A use of one of these is reported as unsupported.
     for (string_view kind : {".func", ".global", ".const", ".section", ".pragma"})
       if (in.take(kind)) return skip_definition();
@@ -135,34 +147,54 @@ class Parser {
   }
 
   void skip_definition() {
-    for (u32 depth = 0;;) {
+    u32 depth = 0;
+    while (true) {
       if (in.token.empty()) in.unexpected("`;` or `}`");
       string_view token = in.next();
-      if (token == "{") depth++;
-      if (token == "}" && depth && !--depth) return void(in.take(";"));
       if (token == ";" && !depth) return;
+      if (token == "{") depth++;
+      if (token == "}" && depth) {
+        depth--;
+        if (!depth) break;
+      }
     }
+    in.take(";");
   }
 
+  void declaration(Space space, u32& used) {
+    variable(space, used);
+    in.expect(";");
+  }
+
+  // Places a variable after the `used` bytes of its space, and adds its size to them.
   Variable variable(Space space, u32& used) {
-    u64 alignment = 0, size = 0, count = 1;
+    u64 alignment = 0;
+    u64 size = 0;
+    u64 count = 1;
     bool pointer = false, dynamic = false;
     while (in.token.starts_with('.')) {
       string_view word = in.next();
       if (word == ".align" || word.ends_with(".align")) {
         u32 value = in.number();
         if (!pointer && word == ".align") alignment = value;
-      } else if (word.starts_with(".ptr")) pointer = true;
-      else if (word == ".v2" || word == ".v4") count = word[2] - '0';
-      else if (declared_bits(word) >= 8) size = declared_bits(word) / 8;
-      else if (!pointer) syntax_error(in.line, cat("a variable cannot be `", word, "`"));
+      } else if (word.starts_with(".ptr")) {
+        pointer = true;
+      } else if (word == ".v2" || word == ".v4") {
+        count = word[2] - '0';
+      } else if (declared_bits(word) >= 8) {
+        size = declared_bits(word) / 8;
+      } else if (!pointer) {
+        syntax_error(in.line, cat("a variable cannot be `", word, "`"));
+      }
     }
     size *= count;
     alignment = std::max(alignment, size);
     string_view name = in.word();
     while (in.take("[")) {
-      if (in.token == "]") dynamic = true;
-      else size = std::min<u64>(size * in.number(), MOST_VARIABLE_BYTES + 1);
+      if (in.token == "]")
+        dynamic = true;
+      else
+        size = std::min<u64>(size * in.number(), MOST_VARIABLE_BYTES + 1);
       in.expect("]");
     }
     if (!size || !std::has_single_bit(alignment) || (dynamic && space != Space::Shared))
@@ -170,9 +202,13 @@ class Parser {
     u64 offset = (used + alignment - 1) / alignment * alignment;
     if (offset + size > MOST_VARIABLE_BYTES || alignment > MOST_VARIABLE_BYTES)
       syntax_error(in.line, "a variable is too large");
-    if (dynamic) out.dynamic_alignment = std::max<u32>(out.dynamic_alignment, alignment);
-    else used = offset + size;
-    return out.variables[name] = {space, u32(offset), u32(size), dynamic};
+    if (dynamic)
+      out.dynamic_alignment = std::max<u32>(out.dynamic_alignment, alignment);
+    else
+      used = offset + size;
+    Variable placed{space, u32(offset), u32(size), dynamic};
+    out.variables[name] = placed;
+    return placed;
   }
 
   void entry() {
@@ -192,26 +228,33 @@ class Parser {
       }
       vector<u32>& numbers = out.directives[in.next()];
       if (in.token.empty() || !is_digit(in.token[0])) continue;
-      do numbers.push_back(in.number());
-      while (in.take(","));
+      do {
+        numbers.push_back(in.number());
+      } while (in.take(","));
     }
     in.expect("{");
-    block(NONE, 0);
+    braced_scope(NONE, 0);
   }
 
-  void block(u32 parent, u32 depth) {
-    if (depth > DEEPEST_SCOPE) syntax_error(in.line, "blocks nest too deeply");
+  void braced_scope(u32 parent, u32 depth) {
+    if (depth > DEEPEST_SCOPE) syntax_error(in.line, "braces nest too deeply");
     u32 scope = out.scopes.size();
     out.scopes.push_back({parent, {}, {}});
-    while (!in.take("}")) {
-      if (in.take("{")) block(scope, depth + 1);
-      else if (in.token == ".reg" || in.token.starts_with(".reg.")) registers(scope);
-      else if (in.take(".shared")) variable(Space::Shared, out.shared_bytes), in.expect(";");
-      else if (in.take(".local")) variable(Space::Local, out.local_bytes), in.expect(";");
-      else if (in.take(".pragma") || in.take(".param")) skip_definition();
-      else if (in.token == ".loc") location();
-      else if (!in.take(";")) statement(scope);
-    }
+    while (!in.take("}"))
+      if (in.take("{"))
+        braced_scope(scope, depth + 1);
+      else if (in.token == ".reg" || in.token.starts_with(".reg."))
+        registers(scope);
+      else if (in.take(".shared"))
+        declaration(Space::Shared, out.shared_bytes);
+      else if (in.take(".local"))
+        declaration(Space::Local, out.local_bytes);
+      else if (in.take(".pragma") || in.take(".param"))
+        skip_definition();
+      else if (in.token == ".loc")
+        location();
+      else if (!in.take(";"))
+        statement(scope);
   }
 
   void location() {
@@ -223,13 +266,17 @@ class Parser {
   }
 
   void registers(u32 scope) {
-    string_view joined = in.next().substr(4);
-    u32 bits = declared_bits(joined.empty() ? in.next() : joined);
+    string_view type = in.next().substr(4);  // `.reg.b32` is one token.
+    if (type.empty()) type = in.next();
+    u32 bits = declared_bits(type);
     if (!bits) syntax_error(in.line, "a register needs a scalar type");
     do {
       string_view name = in.word();
       u32 count = NONE;
-      if (in.take("<")) count = in.number(), in.expect(">");
+      if (in.take("<")) {
+        count = in.number();
+        in.expect(">");
+      }
       out.scopes[scope].registers[name] = {bits, count};
     } while (in.take(","));
     in.expect(";");
@@ -243,28 +290,39 @@ class Parser {
     }
     made.opcode = in.word();
     if (made.guard.text.empty() && in.take(":")) {
-      if (!out.scopes[scope].labels.emplace(made.opcode, out.statements.size()).second)
-        syntax_error(made.line, cat("the label ", made.opcode, " is defined twice"));
+      bool is_new = out.scopes[scope].labels.emplace(made.opcode, out.statements.size()).second;
+      if (!is_new) syntax_error(made.line, cat("the label ", made.opcode, " is defined twice"));
       return;
     }
     if (in.token != ";") {
-      do made.operands.push_back(operand(0));
-      while (in.take(","));
+      do {
+        made.operands.push_back(operand(0));
+      } while (in.take(","));
     }
     in.expect(";");
     out.statements.push_back(std::move(made));
   }
 
+  // Takes an opening bracket of any kind, and gives the one that closes it.
+  string_view open_bracket() {
+    if (in.take("{")) return "}";
+    if (in.take("[")) return "]";
+    if (in.take("(")) return ")";
+    return {};
+  }
+
   Operand operand(u32 depth) {
     if (depth > DEEPEST_OPERAND) syntax_error(in.line, "operands nest too deeply");
     Operand made;
-    string_view close = in.take("{") ? "}" : in.take("[") ? "]" : in.take("(") ? ")" : "";
+    string_view close = open_bracket();
     if (!close.empty()) {
       made.kind = close == "]" ? Operand::Address : Operand::List;
       if (close == ")" && in.take(close)) return made;
-      do made.items.push_back(operand(depth + 1));
-      while (in.take(","));
-      return in.expect(close), made;
+      do {
+        made.items.push_back(operand(depth + 1));
+      } while (in.take(","));
+      in.expect(close);
+      return made;
     }
     made.negated = in.take("!") || in.take("-");
     made.text = in.word();

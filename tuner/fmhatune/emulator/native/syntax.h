@@ -44,7 +44,10 @@ struct Module {
   vector<Variable> params;
   std::map<u32, string_view> files;
   std::map<string_view, vector<u32>> directives;  // Such as .reqntid, with their numbers.
-  u32 param_bytes = 0, shared_bytes = 0, local_bytes = 0, dynamic_alignment = 16;
+  u32 param_bytes = 0;
+  u32 shared_bytes = 0;
+  u32 local_bytes = 0;
+  u32 dynamic_alignment = 16;
 };
 
 Module parse(string_view text);
