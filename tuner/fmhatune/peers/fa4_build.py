@@ -15,7 +15,7 @@ from typing import Any
 
 from fmhatune.errors import UsageError
 
-_TARGETS = {"sm90": ("sm_90", "sm_90a", 132), "sm100": ("sm_100", "sm_100a", 148)}
+_TARGETS = {"sm90": ("sm_90", "sm_90a", 132), "sm100": ("sm_100", "sm_100a", 148), "sm103": ("sm_103", "sm_103a", 148)}
 _LEADING = ("q", "k", "v", "o", "lse", "scale")
 _BUILD_SECONDS = 600
 
