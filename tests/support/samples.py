@@ -37,7 +37,7 @@ def default(arch, hd, dtype="bf16", causal=False):
 
 
 def with_extras(arch):
-    """Windows, caps, packed batches and odd head sizes, alone and together, some under configs far from the default."""
+    """The features and odd head sizes, alone and together, some under configs far from the default."""
     sm90 = arch == "sm90"
     changes = {
         Spec(16, "bf16", True): {},
@@ -46,6 +46,11 @@ def with_extras(arch):
         Spec(128, "bf16", True, window=True, softcap=True): {"ctas": 2},
         Spec(40, "fp16", False, window=True): {"schedule": "grid", "p_path": "smem", "tile_n": 64},
         Spec(152, "fp16", False, window=True, softcap=True, varlen=True): {"tile_n": 64, "rescale": "always"},
+        Spec(64, "bf16", True, sinks=True): {},
+        Spec(192, "bf16", True, hd_v=128): {},
+        # V is the wider, and on SM90 its padded size calls for another swizzle than Q's.
+        Spec(56, "fp16", False, window=True, softcap=True, sinks=True, hd_v=88): {"ctas": 2, "tile_n": 64},
+        Spec(104, "bf16", True, varlen=True, sinks=True, hd_v=40): {"rescale": "lazy", "tile_n": 64},
     }
     return [Variant(arch, spec, {**family_of(arch).default(spec), **knobs}) for spec, knobs in changes.items()]
 

@@ -121,7 +121,7 @@ print(json.dumps([[each.FAMILY.source_hash, each.FAMILY.build_hash] for each in 
 def test_edits_to_the_real_generators():
     before = sm90, sm100 = hashes_after("before")
     assert hashes_after("comment", "device/softmax.py", "import math\n", "import math  # why\n") == before
-    other = hashes_after("other", "sm100/plan.py", "SLAB = 64", "SLAB = 32")
+    other = hashes_after("other", "sm100/plan.py", "STORE_COLUMNS = 64", "STORE_COLUMNS = 32")
     assert other[0] == sm90
     assert not set(other[1]) & set(sm100)
     shared = hashes_after("problem", "problem.py", "self.window or self.softcap or self.varlen", "True")

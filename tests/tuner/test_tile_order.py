@@ -17,7 +17,9 @@ def random_problem(chance):
     seq, kv_heads = TILE * chance.randint(1, 24), chance.randint(1, 4)
     seq_k = seq + TILE * chance.choice([0, 100, 400])
     heads = kv_heads * chance.choice([1, 1, 4])
-    return Problem.of(128, seq, seq_k, chance.randint(1, 5), heads, kv_heads, causal=True)
+    return Problem.of(
+        128, seq, seq_k, chance.randint(1, 5), heads, kv_heads, causal=True, hd_v=chance.choice([64, 128])
+    )
 
 
 def work_of_each_cluster(problem, resident, balanced, persistent):
@@ -28,6 +30,7 @@ def work_of_each_cluster(problem, resident, balanced, persistent):
         tiles_per_head=problem.seq // TILE,
         seq_k=problem.seq_k,
         hd=problem.hd,
+        hd_v=problem.spec.head_size_v,
         pair_among=resident if balanced and persistent else None,
     )
     clusters = min(params.tiles, resident) if persistent else params.tiles

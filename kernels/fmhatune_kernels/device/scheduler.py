@@ -9,6 +9,7 @@ from cutlass import Int32, Uint32, cute
 from fmhatune_kernels.device.sequences import Coord, Sequences, find_packed_tile, packed_tile_count
 from fmhatune_kernels.device.signature import Given
 from fmhatune_kernels.device.tile_order import IntegerOps, SchedulerParams, TileOrder, scheduler_params
+from fmhatune_kernels.problem import Spec
 
 _DSL_OPS = IntegerOps(
     select=lambda condition, yes, no: Int32(cutlass.select_(condition, yes, no)),
@@ -19,9 +20,11 @@ _DSL_OPS = IntegerOps(
 )
 
 
-def make_scheduler_params(given: Given, queries: Sequences, tile_m: int, pair_among: Any) -> SchedulerParams:
+def make_scheduler_params(
+    spec: Spec, given: Given, queries: Sequences, tile_m: int, pair_among: Any
+) -> SchedulerParams:
     """The scheduler's parameters, on the host. `pair_among` is as in `scheduler_params`."""
-    batch, seq, heads, hd = given.q.shape
+    batch, seq, heads, _ = given.q.shape
     _, seq_k, kv_heads, _ = given.k.shape
     tiles_per_head = (seq + tile_m - 1) // tile_m if queries.starts is None else packed_tile_count(queries, tile_m)
     return scheduler_params(
@@ -30,7 +33,8 @@ def make_scheduler_params(given: Given, queries: Sequences, tile_m: int, pair_am
         kv_heads=kv_heads,
         tiles_per_head=tiles_per_head,
         seq_k=seq_k,
-        hd=hd,
+        hd=spec.hd,
+        hd_v=spec.head_size_v,
         pair_among=pair_among,
         ops=_DSL_OPS,
     )

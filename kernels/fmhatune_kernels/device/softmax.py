@@ -9,6 +9,8 @@ import math
 import cutlass
 from cutlass import Float32, cute
 
+from fmhatune_kernels.device.scaling import LOG2_E
+
 _LN_2 = math.log(2)
 # `row_max` starts finite, so that masked scores give exp2(-inf) = 0 and never -inf minus -inf.
 INITIAL_ROW_MAX = -3.0e38
@@ -35,3 +37,21 @@ def output_scale(row_sum: Float32) -> Float32:
 def log_sum_exp(row_max: Float32, row_sum: Float32) -> Float32:
     """A finished row's LSE, in natural units. It is -inf for a row that saw no key."""
     return (row_max + cute.math.log2(row_sum, fastmath=True)) * _LN_2
+
+
+def finalize_with_sink(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """`output_scale` and `log_sum_exp` for a row whose denominator also has exp(`sink`).
+
+    The sink joins only here, so the main loop never sees it. The denominator is taken relative to the larger of the
+    sink and `row_max`, so nothing overflows however far apart they are. A row that saw no key has only its sink.
+    """
+    gap = sink * LOG2_E - row_max
+    smaller = exp2(cute.arch.fmin(gap, -gap))
+    sink_leads = (gap > 0.0) | (row_sum == 0.0)
+    keys_factor = Float32(cutlass.select_(sink_leads, smaller, Float32(1)))
+    sink_term = Float32(cutlass.select_(sink_leads, Float32(1), smaller))
+    denominator = row_sum * keys_factor + sink_term
+    # The sink stays in natural units here, since the largest floats have no finite counterpart in base 2.
+    offset = Float32(cutlass.select_(sink_leads, sink, row_max * _LN_2))
+    lse = offset + cute.math.log2(denominator, fastmath=True) * _LN_2
+    return keys_factor * cute.arch.rcp_approx(denominator), lse

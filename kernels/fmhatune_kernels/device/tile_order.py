@@ -45,9 +45,9 @@ def overhang(seq: Any, seq_k: Any, tile_m: int, warpgroup_rows: int, tile_n: int
     return least * (least > 0)
 
 
-def kv_heads_in_l2(seq_k: Any, hd: int, ops: IntegerOps = PYTHON_OPS) -> Any:
-    """How many heads of K and V fit `L2_BUDGET_BYTES`, and at least 1. A key and its value take 4 bytes a column."""
-    fitting = L2_BUDGET_BYTES // 4 // hd // seq_k
+def kv_heads_in_l2(seq_k: Any, hd: int, hd_v: int, ops: IntegerOps = PYTHON_OPS) -> Any:
+    """How many heads of K and V fit `L2_BUDGET_BYTES`, and at least 1. An element takes 2 bytes."""
+    fitting = L2_BUDGET_BYTES // (2 * (hd + hd_v)) // seq_k
     return ops.select(fitting > 0, fitting, 1)
 
 
@@ -126,12 +126,13 @@ def scheduler_params(
     tiles_per_head: Any,
     seq_k: Any,
     hd: int,
+    hd_v: int,
     pair_among: Any = None,
     ops: IntegerOps = PYTHON_OPS,
 ) -> SchedulerParams:
     """The parameters of a launch. `pair_among` is the number of resident clusters, if it is persistent and causal."""
     group = heads // kv_heads
-    heads_in_l2 = ops.minimum(kv_heads_in_l2(seq_k, hd, ops), kv_heads * batch) * group
+    heads_in_l2 = ops.minimum(kv_heads_in_l2(seq_k, hd, hd_v, ops), kv_heads * batch) * group
     params = SchedulerParams(
         tiles=tiles_per_head * heads * batch,
         tiles_per_head=tiles_per_head,

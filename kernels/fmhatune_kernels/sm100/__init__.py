@@ -23,6 +23,6 @@ FAMILY = Family(
     plan=make_plan,
     generate=_generate,
     cost=anatomy,
-    features=frozenset({"window", "softcap", "varlen"}),
+    features=frozenset({"window", "softcap", "varlen", "sinks", "hd_v"}),
 )
 FAMILIES = (FAMILY,)

@@ -33,7 +33,7 @@ def _receive_scale(cta: Cta, thread: Thread, q_stage: int, step: Int32) -> Float
 @cute.jit
 def _scale_o_in_tmem(cta: Cta, thread: Thread, q_stage: Any, acc_scale: Float32) -> None:
     o = as_matrix(cta.o(q_stage))
-    for chunk in cutlass.range(cta.plan.padded_hd // CHUNK, unroll=1):
+    for chunk in cutlass.range(cta.plan.padded_hd_v // CHUNK, unroll=1):
         values = row_copy.load_tmem(o, thread.warp, chunk, CHUNK)
         row_copy.wait_for_tmem_loads()
         row_copy.scale(values, acc_scale)

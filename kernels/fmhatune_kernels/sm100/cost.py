@@ -14,13 +14,13 @@ def _work_per_step(plan: Plan) -> Work:
     scores = config.tile_m * config.tile_n
     by_polynomial = config.tile_m * 2 * plan.poly_pairs
     # The maximum, the scaling, the sum, the rounding and the rescaling of O each take two values at a time.
-    rescaling = plan.padded_hd / 2 * (not plan.lazy)
+    rescaling = plan.padded_hd_v / 2 * (not plan.lazy)
     arithmetic = 2 * scores + _POLYNOMIAL * by_polynomial + config.tile_m * (_BOOKKEEPING + rescaling)
-    kv_bytes = 2 * config.tile_n * plan.padded_hd * ELEMENT_BYTES / plan.ctas
+    kv_bytes = config.tile_n * (plan.padded_hd + plan.padded_hd_v) * ELEMENT_BYTES / plan.ctas
     # TMA writes K and V once, and each Q stage's GEMMs read them. P in shared memory is written and then read.
     q_and_p_bytes = ROWS * ELEMENT_BYTES * (plan.padded_hd + 2 * config.tile_n * (not plan.p_in_tmem))
     work = Work(
-        mma_flops=4 * scores * plan.padded_hd,
+        mma_flops=2 * scores * (plan.padded_hd + plan.padded_hd_v),
         exp=scores - by_polynomial,
         arithmetic=arithmetic,
         shared_bytes=kv_bytes + plan.q_stages * (kv_bytes + q_and_p_bytes),

@@ -30,6 +30,7 @@ class Params(NamedTuple):
     store_lse: Int32
     seqlens: SeqlenInfo
     scheduler: SchedulerParams
+    sinks: Any  # a tensor of one logit for each query head, or None
 
 
 class Thread(NamedTuple):
@@ -45,7 +46,7 @@ def qk_gemm(plan: Plan) -> Gemm:
 
 
 def pv_gemm(plan: Plan) -> Gemm:
-    return Gemm.pv(element_type(plan.spec), plan.padded_hd, plan.config.tile_n, plan.ctas, plan.p_in_tmem)
+    return Gemm.pv(element_type(plan.spec), plan.padded_hd_v, plan.config.tile_n, plan.ctas, plan.p_in_tmem)
 
 
 def tma_box_layout(plan: Plan, name: str) -> cute.ComposedLayout:

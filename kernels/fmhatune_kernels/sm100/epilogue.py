@@ -50,7 +50,7 @@ def store_o(cta: Cta, thread: Thread, work: Coord, q_stage: Any, last_step: Int3
     at = start._replace(row=start.row + thread.warp * WARP)
     staging = cta.tma_box("O", thread.warpgroup * WARPS + thread.warp)
     cta.pipeline("O", q_stage).consumer_wait(last_step)
-    for index in cutlass.range(cta.plan.padded_hd // STORE_COLUMNS, unroll=1):
+    for index in cutlass.range(cta.plan.padded_hd_v // STORE_COLUMNS, unroll=1):
         _fill_staging_buffer(staging, as_matrix(cta.o(q_stage)), thread, index, o_scale)
         _send_staging_buffer(cta, staging, at, index)
     cta.pipeline("O", q_stage).consumer_release(last_step)

@@ -107,7 +107,8 @@ def _run_cta(cta: Cta) -> None:
 
 
 def _tma_tensor(plan: Plan, name: str, op: Any, tensor: cute.Tensor) -> TmaTensor:
-    view = tma_view(tensor, plan.padded_hd, clipped=plan.spec.varlen and name == "O")
+    padded_hd = plan.padded_hd if name in ("Q", "K") else plan.padded_hd_v
+    view = tma_view(tensor, padded_hd, clipped=plan.spec.varlen and name == "O")
     layout = tma_box_layout(plan, name)
     box = (cute.size(layout, mode=[0]), cute.size(layout, mode=[1]))
     atom, coordinates = cpasync.make_tiled_tma_atom(op, view, layout, box)
@@ -135,7 +136,8 @@ def generate(plan: Plan) -> Any:
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,
             seqlens=seqlens,
-            scheduler=make_scheduler_params(given, seqlens.queries, plan.cluster_tile_m, pair_among),
+            scheduler=make_scheduler_params(plan.spec, given, seqlens.queries, plan.cluster_tile_m, pair_among),
+            sinks=given.sinks,
         )
         attention(params).launch(
             grid=(make_scheduler(plan, params).grid_clusters(resident_clusters) * plan.ctas, 1, 1),

@@ -42,7 +42,7 @@ def _load_k(cta: Cta, at: Coord, step: Int32) -> None:
 
 def _load_v(cta: Cta, at: Coord, step: Int32) -> None:
     """Loads a step's tile of V. Each CTA of a pair takes half of the columns."""
-    _load(cta, "V", cta.params.v, at, cta.rank * (cta.plan.padded_hd // 2), 0, step)
+    _load(cta, "V", cta.params.v, at, cta.rank * (cta.plan.padded_hd_v // 2), 0, step)
 
 
 def _load_v_tail(cta: Cta, tail_loader: Any, at: Coord, valid_rows: Int32, step: Int32) -> None:

@@ -8,7 +8,14 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 from cutlass.cute.arch import add_packed_f32x2, fma_packed_f32x2, fmax, sub_packed_f32x2
 
-from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2, log_sum_exp, next_row_max, output_scale
+from fmhatune_kernels.device.softmax import (
+    INITIAL_ROW_MAX,
+    exp2,
+    finalize_with_sink,
+    log_sum_exp,
+    next_row_max,
+    output_scale,
+)
 from fmhatune_kernels.sm100.plan import CHUNK, Plan
 
 Pair = tuple[Float32, Float32]
@@ -109,8 +116,10 @@ class RowSoftmax:
             else:
                 sums[chain], sums[chain + 1] = add_packed_f32x2(so_far, p)
 
-    def finalize(self) -> tuple[Float32, Float32]:
+    def finalize(self, sink: Float32 | None) -> tuple[Float32, Float32]:
         """The factor that normalizes the finished row of O, and the row's LSE."""
         sums = self.partial_sums
         row_sum = (sums[0] + sums[1]) + (sums[2] + sums[3])
+        if sink is not None:
+            return finalize_with_sink(self.row_max[0], row_sum, sink)
         return output_scale(row_sum), log_sum_exp(self.row_max[0], row_sum)

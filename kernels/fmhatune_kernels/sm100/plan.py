@@ -45,8 +45,13 @@ class Plan:
 
     @property
     def padded_hd(self) -> int:
-        """The head size, padded with zeros to whole TMA stores of O."""
-        return -(-self.spec.hd // STORE_COLUMNS) * STORE_COLUMNS
+        """The head size of Q and K, padded with zeros to whole rows of a 128-byte swizzle."""
+        return -(-self.spec.hd // 64) * 64
+
+    @property
+    def padded_hd_v(self) -> int:
+        """The head size of V and O, padded with zeros to whole TMA stores of O."""
+        return -(-self.spec.head_size_v // STORE_COLUMNS) * STORE_COLUMNS
 
     # Warp roles.
 
@@ -137,7 +142,7 @@ class Plan:
     def p_in_s(self) -> bool:
         """Whether each P overwrites the first half of the S that it came from, for want of columns of its own."""
         config = self.config
-        apart = self.padded_hd + config.s_buffers * config.tile_n + config.p_buffers * config.tile_n // 2
+        apart = self.padded_hd_v + config.s_buffers * config.tile_n + config.p_buffers * config.tile_n // 2
         return self.p_in_tmem and self.q_stages * apart > TMEM_COLUMNS
 
     @property
@@ -147,7 +152,7 @@ class Plan:
         own_p = config.p_buffers if self.p_in_tmem and not self.p_in_s else 0
         return regions.pack(
             [
-                ("O", self.padded_hd, self.q_stages),
+                ("O", self.padded_hd_v, self.q_stages),
                 ("S", config.tile_n, self.q_stages * config.s_buffers),
                 ("P", config.tile_n // 2, self.q_stages * own_p),
             ]
@@ -182,13 +187,15 @@ class Plan:
     @property
     def smem(self) -> tuple[Region, ...]:
         """The regions of shared memory. A matrix's size is a multiple of 1,024 bytes, the widest swizzle's period."""
-        config, row_bytes = self.config, self.padded_hd * ELEMENT_BYTES
+        config = self.config
+        qk_row_bytes = self.padded_hd * ELEMENT_BYTES
+        v_row_bytes = self.padded_hd_v * ELEMENT_BYTES
         storing_warpgroups = 1 if self.has_correction else self.softmax_warpgroups
         return regions.pack(
             [
-                ("K", config.tile_n * row_bytes // self.ctas, config.kv_stages),
-                ("V", config.tile_n * row_bytes // self.ctas, config.kv_stages),
-                ("Q", ROWS * row_bytes, self.q_stages),
+                ("K", config.tile_n * qk_row_bytes // self.ctas, config.kv_stages),
+                ("V", config.tile_n * v_row_bytes // self.ctas, config.kv_stages),
+                ("Q", ROWS * qk_row_bytes, self.q_stages),
                 ("P", ROWS * config.tile_n * ELEMENT_BYTES, 0 if self.p_in_tmem else self.q_stages * config.p_buffers),
                 ("O", WARP * STORE_COLUMNS * ELEMENT_BYTES, WARPS * storing_warpgroups),
                 ("scales", ROWS * 4, self.q_stages * self.has_correction),

@@ -118,7 +118,8 @@ def _start_row(cta: Cta, thread: Thread, work: Coord, q_stage: Any) -> _Row:
 
 
 def _finish_row(cta: Cta, thread: Thread, work: Coord, row: _Row, last_step: Int32) -> None:
-    o_scale, lse = row.softmax.finalize()
+    sink = cta.params.sinks[work.head] if cta.plan.spec.sinks else None
+    o_scale, lse = row.softmax.finalize(sink)
     if cta.plan.has_correction:
         correction.send_scale(cta, thread, row.q_stage, last_step, o_scale)
     else:

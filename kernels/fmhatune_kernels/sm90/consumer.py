@@ -45,9 +45,9 @@ class Consumer:
         self.k_pipeline = cta.k_pipeline()
         self.v_pipeline = cta.v_pipeline()
         self.qk_mma = fragments.make_mma(element, config.tile_n, config.q_path, OperandMajorMode.K)
-        self.pv_mma = fragments.make_mma(element, plan.padded_hd, config.p_path, OperandMajorMode.MN)
+        self.pv_mma = fragments.make_mma(element, plan.padded_hd_v, config.p_path, OperandMajorMode.MN)
         self.s = fragments.accumulator(self.qk_mma, rows, config.tile_n)
-        self.o = fragments.accumulator(self.pv_mma, rows, plan.padded_hd)
+        self.o = fragments.accumulator(self.pv_mma, rows, plan.padded_hd_v)
         self.k = fragments.smem_operand_b(self.qk_mma, cta.k_smem())
         v = cta.v_smem()
         v_transposed = cute.make_tensor(v.iterator, cute.select(v.layout, mode=[1, 0, 2]))
@@ -153,7 +153,8 @@ class Consumer:
     def finalize_softmax(self, work_index: Int32, work: Coord) -> list[Float32]:
         """Stores a work tile's LSE, and returns the factors that normalize its rows of O."""
         params = self.cta.params
-        o_scales, lse = self.softmax.finalize()
+        sink = params.sinks[self._cheapest_work_tile(work_index, work).head] if self.plan.spec.sinks else None
+        o_scales, lse = self.softmax.finalize(sink)
 
         def store() -> None:
             epilogue.store_lse(params.lse, *self._output_rows(self._cheapest_work_tile(work_index, work)), lse)
@@ -167,7 +168,7 @@ class Consumer:
         if self.config.o_path == "rmem":
             epilogue.store_output(self.cta.params.o_gmem, *self._output_rows(work), self.o)
             return
-        o_smem = self.cta.q_smem(self.warpgroup)[None, None, self.q_pipeline.stage(work_index)]
+        o_smem = self.cta.o_smem(self.warpgroup)[None, None, self.q_pipeline.stage(work_index)]
         fragments.store_to_smem(self.pv_mma, fragments.converted(self.o, o_smem.element_type), o_smem)
         cute.arch.sync_warp()
         self.q_pipeline.consumer_release(work_index)

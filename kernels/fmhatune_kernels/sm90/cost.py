@@ -14,13 +14,13 @@ def _work_per_step(plan: Plan) -> Work:
     scores = config.tile_m * config.tile_n
     # A score is scaled, summed and, with its neighbour, rounded. Only speculation spares it the maximum.
     arithmetic = scores * (2.5 if plan.speculative else 3.5) + plan.warpgroups * WARPGROUP * _BOOKKEEPING
-    arithmetic += config.tile_m * plan.padded_hd * (config.rescale == "always")
-    kv_bytes = 2 * plan.kv_bytes
+    arithmetic += config.tile_m * plan.padded_hd_v * (config.rescale == "always")
+    kv_bytes = plan.k_bytes + plan.v_bytes
     # TMA writes K and V once, and WGMMA reads them once for each 64 rows. P is written and then read.
     kv_passes = 1 + config.tile_m // MMA_ROWS
     q_and_p_bytes = plan.q_bytes * (config.q_path == "smem") + 2 * plan.p_bytes
     work = Work(
-        mma_flops=4 * scores * plan.padded_hd,
+        mma_flops=2 * scores * (plan.padded_hd + plan.padded_hd_v),
         exp=scores,
         arithmetic=arithmetic,
         shared_bytes=kv_bytes * kv_passes + plan.warpgroups * q_and_p_bytes,
@@ -46,7 +46,7 @@ def anatomy(plan: Plan) -> KernelCost:
         stages=config.kv_stages,
         persistent=plan.persistent,
         balanced=True,
-        stored_bytes=plan.warpgroups * plan.q_bytes * (config.o_path == "rmem"),
+        stored_bytes=plan.warpgroups * plan.o_bytes * (config.o_path == "rmem"),
         likely_spill_bytes=_FULL_SPILL * (plan.needed_registers == plan.consumer_registers),
         q_waits_for_o=plan.q_buffers > 1,
     )

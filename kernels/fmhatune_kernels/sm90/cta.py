@@ -1,5 +1,6 @@
 """The kernel's parameters, and a CTA's shared memory and pipelines, laid out as the plan says."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,13 +35,27 @@ class Params(NamedTuple):
     seqlens: SeqlenInfo
     overhang: Int32
     scheduler: SchedulerParams
+    sinks: Any  # a tensor of one logit for each query head, or None
 
 
-def smem_layout(plan: Plan, *shape: int) -> cute.ComposedLayout:
-    """The layout of (rows, columns[, stages]) with contiguous columns, under the widest swizzle that divides them."""
-    swizzle = next(kind for columns, kind in _SWIZZLES.items() if shape[1] % columns == 0)
+def smem_layout(plan: Plan, *shape: int, swizzle_divides: int | None = None) -> cute.ComposedLayout:
+    """The layout of (rows, columns[, stages]) with contiguous columns.
+
+    Its swizzle is the widest that divides the columns, or `swizzle_divides` if that is given.
+    """
+    swizzle = next(kind for columns, kind in _SWIZZLES.items() if (swizzle_divides or shape[1]) % columns == 0)
     atom = make_smem_layout_atom(swizzle, element_type(plan.spec))
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
+
+
+def q_or_o_layout(plan: Plan, columns: int, *stages: int) -> cute.ComposedLayout:
+    """The layout of a consumer's Q or O, as (rows, columns[, stages]).
+
+    Where O leaves through Q's buffer, both take the same swizzle. Each warp's rows of O then cover only its own rows
+    of Q, so it may write them without waiting for the other warps' QK GEMM.
+    """
+    shared_width = math.gcd(plan.padded_hd, plan.padded_hd_v) if plan.config.o_path == "smem" else None
+    return smem_layout(plan, plan.warpgroup_rows, columns, *stages, swizzle_divides=shared_width)
 
 
 def make_scheduler(plan: Plan, params: Params) -> TileScheduler:
@@ -97,27 +112,37 @@ class Cta:
     def mask(self, work: Coord) -> Mask:
         return Mask.of(self.plan.spec, self.params.seqlens, work, self.plan.cluster_tile_m, self.plan.config.tile_n)
 
-    def _smem_tensor(self, offset: Any, *shape: int) -> cute.Tensor:
-        layout = smem_layout(self.plan, *shape)
+    def _smem_tensor(self, offset: Any, layout: cute.ComposedLayout) -> cute.Tensor:
         start = self.smem + (offset if isinstance(offset, int) else cute.assume(offset, divby=1024))
         return cute.make_tensor(cute.recast_ptr(start, layout.inner, element_type(self.plan.spec)), layout.outer)
 
     def k_smem(self) -> cute.Tensor:
         plan = self.plan
-        return self._smem_tensor(0, plan.config.tile_n, plan.padded_hd, plan.config.kv_stages)
+        return self._smem_tensor(0, smem_layout(plan, plan.config.tile_n, plan.padded_hd, plan.config.kv_stages))
 
     def v_smem(self) -> cute.Tensor:
         plan = self.plan
-        return self._smem_tensor(plan.v_offset, plan.config.tile_n, plan.padded_hd, plan.config.kv_stages)
+        layout = smem_layout(plan, plan.config.tile_n, plan.padded_hd_v, plan.config.kv_stages)
+        return self._smem_tensor(plan.v_offset, layout)
+
+    def _in_q_buffers(self, warpgroup: Int32, columns: int) -> cute.Tensor:
+        """The first `columns` of each of a consumer's Q buffers."""
+        plan = self.plan
+        offset = plan.q_offset + warpgroup * (plan.q_buffers * plan.q_buffer_bytes)
+        buffers = self._smem_tensor(offset, q_or_o_layout(plan, plan.q_buffer_columns, plan.q_buffers))
+        shape = q_or_o_layout(plan, columns, plan.q_buffers).outer.shape
+        return cute.make_tensor(buffers.iterator, cute.make_layout(shape, stride=buffers.stride))
 
     def q_smem(self, warpgroup: Int32) -> cute.Tensor:
-        plan = self.plan
-        offset = plan.q_offset + warpgroup * (plan.q_buffers * plan.q_bytes)
-        return self._smem_tensor(offset, plan.warpgroup_rows, plan.padded_hd, plan.q_buffers)
+        return self._in_q_buffers(warpgroup, self.plan.padded_hd)
+
+    def o_smem(self, warpgroup: Int32) -> cute.Tensor:
+        return self._in_q_buffers(warpgroup, self.plan.padded_hd_v)
 
     def p_smem(self, warpgroup: Int32) -> cute.Tensor:
         plan = self.plan
-        return self._smem_tensor(plan.p_offset + warpgroup * plan.p_bytes, plan.warpgroup_rows, plan.config.tile_n)
+        offset = plan.p_offset + warpgroup * plan.p_bytes
+        return self._smem_tensor(offset, smem_layout(plan, plan.warpgroup_rows, plan.config.tile_n))
 
     def _barriers(self, stages_before: Any) -> cute.Pointer:
         return cute.recast_ptr(self.smem + self.plan.barrier_offset, dtype=Int64) + 2 * stages_before

@@ -12,7 +12,7 @@ from fmhatune_kernels.device.scheduler import make_scheduler_params
 from fmhatune_kernels.device.signature import Given, entry_point
 from fmhatune_kernels.device.tile_order import overhang
 from fmhatune_kernels.device.tma import TmaTensor, tma_view
-from fmhatune_kernels.sm90.cta import Cta, Params, make_scheduler, smem_layout
+from fmhatune_kernels.sm90.cta import Cta, Params, make_scheduler, q_or_o_layout, smem_layout
 from fmhatune_kernels.sm90.mainloop import run_consumer
 from fmhatune_kernels.sm90.plan import Plan
 from fmhatune_kernels.sm90.producer import run_kv_warp, run_q_warp
@@ -64,10 +64,11 @@ def _run_warp_roles(cta: Cta) -> None:
         run_consumer(cta, (warp >> 2) - 1)
 
 
-def _tma_tensor(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, ctas: int = 1) -> TmaTensor:
-    view = tma_view(tensor, plan.padded_hd, clipped=False)
-    box = (rows, plan.padded_hd)
-    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, smem_layout(plan, *box), box, num_multicast=ctas)
+def _tma_tensor(op: Any, tensor: cute.Tensor, layout: cute.ComposedLayout, ctas: int = 1) -> TmaTensor:
+    """The tensor as TMA copies it to or from one tile of shared memory, which has the `layout`."""
+    rows, columns = cute.size(layout, mode=[0]), cute.size(layout, mode=[1])
+    view = tma_view(tensor, columns, clipped=False)
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, layout, (rows, columns), num_multicast=ctas)
     return TmaTensor(atom, coordinates)
 
 
@@ -86,12 +87,12 @@ def generate(plan: Plan) -> Any:
         queries, keys = seqlens.queries, seqlens.keys
         resident_clusters = cutlass.max(given.sm_count * plan.ctas_per_sm // config.ctas, 1)
         pair_among = resident_clusters if plan.spec.causal and plan.persistent else None
-        scheduler_params = make_scheduler_params(given, queries, plan.cluster_tile_m, pair_among)
+        scheduler_params = make_scheduler_params(plan.spec, given, queries, plan.cluster_tile_m, pair_among)
         params = Params(
-            q=_tma_tensor(plan, load, given.q, plan.warpgroup_rows),
-            k=_tma_tensor(plan, kv_load, given.k, config.tile_n, config.ctas),
-            v=_tma_tensor(plan, kv_load, given.v, config.tile_n, config.ctas),
-            o=_tma_tensor(plan, store, given.o, plan.warpgroup_rows),
+            q=_tma_tensor(load, given.q, q_or_o_layout(plan, plan.padded_hd)),
+            k=_tma_tensor(kv_load, given.k, smem_layout(plan, config.tile_n, plan.padded_hd), config.ctas),
+            v=_tma_tensor(kv_load, given.v, smem_layout(plan, config.tile_n, plan.padded_hd_v), config.ctas),
+            o=_tma_tensor(store, given.o, q_or_o_layout(plan, plan.padded_hd_v)),
             o_gmem=given.o,
             lse=given.lse,
             scaling=scaling_of(plan.spec, given),
@@ -99,6 +100,7 @@ def generate(plan: Plan) -> Any:
             seqlens=seqlens,
             overhang=overhang(queries.rows, keys.rows, plan.cluster_tile_m, plan.warpgroup_rows, config.tile_n),
             scheduler=scheduler_params,
+            sinks=given.sinks,
         )
         attention(params).launch(
             grid=(make_scheduler(plan, params).grid_clusters(resident_clusters) * config.ctas, 1, 1),

@@ -30,8 +30,13 @@ class Plan:
 
     @property
     def padded_hd(self) -> int:
-        """The head size, padded with zeros to whole rows of a 64-byte swizzle."""
+        """The head size of Q and K, padded with zeros to whole rows of a 64-byte swizzle."""
         return -(-self.spec.hd // 32) * 32
+
+    @property
+    def padded_hd_v(self) -> int:
+        """The head size of V and O, padded likewise."""
+        return -(-self.spec.head_size_v // 32) * 32
 
     @property
     def warpgroups(self) -> int:
@@ -73,12 +78,29 @@ class Plan:
     # the period of the widest swizzle.
 
     @property
-    def kv_bytes(self) -> int:
+    def k_bytes(self) -> int:
         return self.config.tile_n * self.padded_hd * ELEMENT_BYTES
+
+    @property
+    def v_bytes(self) -> int:
+        return self.config.tile_n * self.padded_hd_v * ELEMENT_BYTES
 
     @property
     def q_bytes(self) -> int:
         return self.warpgroup_rows * self.padded_hd * ELEMENT_BYTES
+
+    @property
+    def o_bytes(self) -> int:
+        return self.warpgroup_rows * self.padded_hd_v * ELEMENT_BYTES
+
+    @property
+    def q_buffer_columns(self) -> int:
+        """The width of Q's buffer, which must also hold O if O leaves through it."""
+        return max(self.padded_hd, self.padded_hd_v) if self.config.o_path == "smem" else self.padded_hd
+
+    @property
+    def q_buffer_bytes(self) -> int:
+        return self.warpgroup_rows * self.q_buffer_columns * ELEMENT_BYTES
 
     @property
     def p_bytes(self) -> int:
@@ -86,15 +108,15 @@ class Plan:
 
     @property
     def v_offset(self) -> int:
-        return self.config.kv_stages * self.kv_bytes
+        return self.config.kv_stages * self.k_bytes
 
     @property
     def q_offset(self) -> int:
-        return 2 * self.v_offset
+        return self.v_offset + self.config.kv_stages * self.v_bytes
 
     @property
     def p_offset(self) -> int:
-        return self.q_offset + self.warpgroups * self.q_buffers * self.q_bytes
+        return self.q_offset + self.warpgroups * self.q_buffers * self.q_buffer_bytes
 
     @property
     def barrier_offset(self) -> int:
@@ -119,7 +141,7 @@ class Plan:
 
         ptxas holds each instruction to the registers at launch, and 128 leave room for 192 columns.
         """
-        return max(self.padded_hd, self.config.tile_n) > 192
+        return max(self.padded_hd_v, self.config.tile_n) > 192
 
     @property
     def reallocates_registers(self) -> bool:
@@ -148,7 +170,7 @@ class Plan:
         """The registers that a consumer thread needs. P reuses S's, unless S or the previous P is still needed."""
         config = self.config
         s = config.tile_n // 2
-        o = self.padded_hd // 2
+        o = self.padded_hd_v // 2
         p = config.tile_n // 4 if self.speculative or (config.p_path == "rmem" and config.overlap) else 0
         q = self.padded_hd // 4 if config.q_path == "rmem" else 0
         return self.warpgroup_rows // MMA_ROWS * (s + o + p + q) + WORKING_REGISTERS
@@ -190,7 +212,10 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
             f"needs {plan.needed_registers} of {plan.consumer_registers}",
         )
     if plan.has_wide_gemm and plan.warpgroups == 3:
-        raise Illegal("registers: a GEMM is too wide for three warpgroups", f"tile_n {plan.config.tile_n}")
+        raise Illegal(
+            "registers: a GEMM is too wide for three warpgroups",
+            f"tile_n {plan.config.tile_n}, and {plan.padded_hd_v} columns of O",
+        )
     if plan.smem_bytes > SMEM_PER_CTA:
         raise Illegal("shared memory: the tiles do not fit a CTA", f"needs {plan.smem_bytes} of {SMEM_PER_CTA} bytes")
     return plan

@@ -20,20 +20,22 @@ def _tma_operands(
     return all_stages[None, stage], gmem
 
 
-def _load_kv_tile(cta: Cta, tensor: TmaTensor, at: Coord, stages: cute.Tensor, pipeline: Pipeline, step: Int32) -> None:
-    """Loads a step's tile of K or V. Each CTA of a pair loads half, and multicasts it to both."""
+def _load_kv_tile(
+    cta: Cta, tensor: TmaTensor, at: Coord, stages: cute.Tensor, size: int, pipeline: Pipeline, step: Int32
+) -> None:
+    """Loads a step's tile of K or V, of `size` bytes. Each CTA of a pair loads half, and multicasts it to both."""
     pipeline.producer_acquire(step)
     smem, gmem = _tma_operands(tensor, at, stages, pipeline.stage(step), cta.rank, pipeline.ctas)
     multicast = {"mcast_mask": Int16(0b11)} if pipeline.ctas > 1 else {}
-    cute.copy(tensor.atom, gmem, smem, tma_bar_ptr=pipeline.producer_expect_tx(step, cta.plan.kv_bytes), **multicast)
+    cute.copy(tensor.atom, gmem, smem, tma_bar_ptr=pipeline.producer_expect_tx(step, size), **multicast)
 
 
 def _load_k(cta: Cta, at: Coord, step: Int32) -> None:
-    _load_kv_tile(cta, cta.params.k, at, cta.k_smem(), cta.k_pipeline(), step)
+    _load_kv_tile(cta, cta.params.k, at, cta.k_smem(), cta.plan.k_bytes, cta.k_pipeline(), step)
 
 
 def _load_whole_v(cta: Cta, at: Coord, step: Int32) -> None:
-    _load_kv_tile(cta, cta.params.v, at, cta.v_smem(), cta.v_pipeline(), step)
+    _load_kv_tile(cta, cta.params.v, at, cta.v_smem(), cta.plan.v_bytes, cta.v_pipeline(), step)
 
 
 def _load_v_tail(cta: Cta, tail_loader: VTailLoader, at: Coord, valid_rows: Int32, step: Int32) -> None:
@@ -112,7 +114,7 @@ def _prefetch_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
 def _store_o(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
     """Stores a finished O from its Q's buffer, and waits until TMA has read it, so that the next Q may come in."""
     stage = cta.q_pipeline(warpgroup).stage(work_index)
-    smem, gmem = _tma_operands(cta.params.o, _q_start(cta, warpgroup, work_index), cta.q_smem(warpgroup), stage)
+    smem, gmem = _tma_operands(cta.params.o, _q_start(cta, warpgroup, work_index), cta.o_smem(warpgroup), stage)
     cute.copy(cta.params.o.atom, smem, gmem)
     cute.arch.cp_async_bulk_commit_group()
     cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -7,7 +7,14 @@ from functools import reduce
 
 from cutlass import Boolean, Float32, cute
 
-from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2, log_sum_exp, next_row_max, output_scale
+from fmhatune_kernels.device.softmax import (
+    INITIAL_ROW_MAX,
+    exp2,
+    finalize_with_sink,
+    log_sum_exp,
+    next_row_max,
+    output_scale,
+)
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW
 
 # The largest P that a speculative step accepts. fp16 ends at 65,504; with bf16, it is O that must not overflow.
@@ -83,9 +90,12 @@ class Softmax:
         smallest = reduce(cute.arch.fmin, [self.acc_scale[row] for row in range(self.rows)])
         return cute.arch.vote_any_sync(smallest < 1.0)
 
-    def finalize(self) -> tuple[list[Float32], list[Float32]]:
+    def finalize(self, sink: Float32 | None) -> tuple[list[Float32], list[Float32]]:
         """The factors that normalize the finished rows of O, and the rows' LSE."""
         row_sums = [_reduce_across_lanes(operator.add, self.row_sum[row]) for row in range(self.rows)]
+        if sink is not None:
+            results = [finalize_with_sink(self.row_max[row], row_sum, sink) for row, row_sum in enumerate(row_sums)]
+            return [scale for scale, _ in results], [lse for _, lse in results]
         scales = [output_scale(row_sum) for row_sum in row_sums]
         lse = [log_sum_exp(self.row_max[row], row_sum) for row, row_sum in enumerate(row_sums)]
         return scales, lse

@@ -45,6 +45,7 @@ def _causal_work(problem: Problem, costs: Counts, tiles_per_head: int, clusters:
         tiles_per_head=tiles_per_head,
         seq_k=problem.seq_k,
         hd=problem.hd,
+        hd_v=problem.spec.head_size_v,
         pair_among=clusters,
     )
     position = np.arange(clusters)[:, None], clusters
