@@ -147,5 +147,7 @@ def forward(
     except ValueError as error:
         raise Refusal(str(error)) from None
     opaque = torch.compiler.is_compiling() and not (mask.is_static and documents is None)
+    if opaque and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        raise Refusal("a compiled model with this mask has no backward pass: call it under torch.no_grad()")
     attend = _attend_opaquely if opaque else _attend_or_refuse
     return attend(name, q, k, v, scaling, softcap, documents, *mask), None
