@@ -5,10 +5,10 @@ import random
 import pytest
 
 import fmhatune
-from fmhatune.runtime.hugging_face import register
 from fmhatune.runtime.operator import Attention
 
 pytest.importorskip("transformers")
+from fmhatune.runtime.hugging_face.registry import register
 from support.model_sweep import judge, judge_config, summary_of
 from support.tiny_models import SUBJECTS
 

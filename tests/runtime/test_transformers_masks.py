@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
+pytest.importorskip("transformers")
+from transformers import masking_utils as masking
+
 from fmhatune.runtime.hugging_face import masks
 from fmhatune.runtime.hugging_face.layout import layout_of
-
-masking = pytest.importorskip("transformers.masking_utils")
 
 
 def shown(layout, batch, queries, keys):

@@ -20,8 +20,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from fmhatune.runtime.hugging_face import register
-from fmhatune.runtime.hugging_face.masks import Description, Mask, OwnAttention, Refusal, evaluate, make_mask
+from fmhatune.runtime.hugging_face.masks import Description, Mask, evaluate, make_mask
+from fmhatune.runtime.hugging_face.refusals import OwnAttention, Refusal
+from fmhatune.runtime.hugging_face.registry import register
 from fmhatune.runtime.operator import Attention
 from fmhatune.workload.layers import Reading, shape_unknown
 from fmhatune.workload.weightless import Weightless

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fmhatune.runtime.hugging_face.layout import layout_of
-from fmhatune.runtime.hugging_face.masks import Description, Mask, Refusal
+from fmhatune.runtime.hugging_face.masks import Description, Mask, is_static
+from fmhatune.runtime.hugging_face.refusals import Refusal
 from fmhatune.runtime.operator import Attention
 
 IMPLEMENTATIONS: dict[str, Attention] = {}  # By their names in Transformers, since an operator takes no objects.
@@ -146,7 +147,7 @@ def forward(
         documents = _documents(cu_seq_lens_q, cu_seq_lens_k)
     except ValueError as error:
         raise Refusal(str(error)) from None
-    opaque = torch.compiler.is_compiling() and not (mask.is_static and documents is None)
+    opaque = torch.compiler.is_compiling() and not is_static(mask, documents)
     if opaque and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise Refusal("a compiled model with this mask has no backward pass: call it under torch.no_grad()")
     attend = _attend_opaquely if opaque else _attend_or_refuse

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fmhatune.runtime.hugging_face.masks import Description
+from fmhatune.runtime.hugging_face.masks import Description, is_static
 from fmhatune_kernels.problem import MAX_LENGTH, Window
 
 Indices = NDArray[np.int64]
@@ -178,7 +178,7 @@ def layout_of(mask: Description, documents: Tensor | None, shape: tuple[int, int
     It is remembered by the mask's values, and so worked out once for all the layers. The tensors' identity would not
     do, since compiled code reuses its buffers.
     """
-    if mask.is_static and documents is None:
+    if is_static(mask, documents):
         return Layout(mask.causal, mask.window)
     tensors = (mask.spans, mask.real, mask.first_query, documents)
     values = [None if tensor is None else (tensor.shape, tensor.numpy().tobytes()) for tensor in tensors]

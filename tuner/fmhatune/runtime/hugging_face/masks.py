@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
-from fmhatune.errors import UsageError
+from fmhatune.runtime.hugging_face.refusals import OwnAttention
 from fmhatune_kernels.problem import Window
 
 MaskFunction = Callable[..., Tensor]  # Whether a query sees a key, from (batch, head, query, key) indices.
@@ -31,17 +32,6 @@ _QUESTIONS = (
 )
 
 
-class Refusal(UsageError):
-    """The kernels cannot compute what a model asks for. Its argument is the cause."""
-
-    def __str__(self) -> str:
-        return f"fmhatune cannot run this model's attention: {self.args[0]}"
-
-
-class OwnAttention(Refusal):
-    """A model does some of attention's work in its own code, where the kernels cannot take it over."""
-
-
 class Description(NamedTuple):
     """Which keys each query sees. Its tensors are on the CPU.
 
@@ -54,10 +44,10 @@ class Description(NamedTuple):
     real: Tensor | None = None  # (batch, keys or fewer): false for padding
     first_query: Tensor | None = None  # the key at the first query's position, if the last query's is not the last key
 
-    @property
-    def is_static(self) -> bool:
-        """Whether causality and the window say it all."""
-        return self.spans is None and self.real is None and self.first_query is None
+
+def is_static(mask: Description, documents: Tensor | None) -> bool:
+    """Whether causality and the window say it all, so that no tensor's values need to be read."""
+    return mask.spans is None and mask.real is None and mask.first_query is None and documents is None
 
 
 class Mask(Tensor):
@@ -120,8 +110,6 @@ def _made_alike(one: Any, other: Any) -> bool:
 
 def _is_standard(function: MaskFunction, causal: bool, local_size: int | None) -> bool:
     """Whether it is Transformers' own function for just this causality and window, which need not be evaluated."""
-    from transformers import masking_utils
-
     if local_size is None:
         return function is (masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function)
     if torch.compiler.is_compiling() or local_size < 1:  # torch.compile cannot look into closures.
@@ -140,10 +128,9 @@ def _spans(seen: Tensor) -> Tensor:
 
 def evaluate(function: MaskFunction, batch: int, queries: int, keys: int, q_offset: Any, **options: Any) -> Tensor:
     """The spans of any mask function. It is evaluated as for SDPA, but for a bounded number of queries at a time."""
-    from transformers.masking_utils import sdpa_mask
 
     def part(first: int, rows: int) -> Tensor:
-        seen = sdpa_mask(
+        seen = masking_utils.sdpa_mask(
             batch, rows, keys, q_offset + first, mask_function=function, allow_is_causal_skip=False, **options
         )
         return _spans(seen[:, 0])
