@@ -16,7 +16,8 @@ from fmhatune.emulator.outcome import Counts
 from fmhatune.errors import UsageError
 
 RECORD = np.dtype([("kind", np.uint32), ("subject", np.uint32), ("lanes", np.uint32)])
-_TOTALS = np.dtype([(name, np.int64) for name in ("runs", "buffer", *(unit.name for unit in fields(Counts)))])
+_SUMS = ("runs", "buffer", "lowest", "highest", *(unit.name for unit in fields(Counts)))
+_TOTALS = np.dtype([*((name, np.int64) for name in _SUMS), ("operands", np.uint32, 4)])
 _Deliver = ctypes.CFUNCTYPE(None, c_void_p, c_uint64)
 
 

@@ -82,7 +82,7 @@ u8* Launch::global(u64 address, u64 size) {
     const Buffer& buffer = request.buffers[n];
     if (address < buffer.address) continue;
     if (buffer.holds(address - buffer.address, size)) {
-      if (observer) observer->touched(buffer);
+      if (observer) observer->touched(buffer, address, size);
       return buffer.data + (address - buffer.address);
     }
     if (!nearest || buffer.address > nearest->address) nearest = &buffer;

@@ -45,7 +45,7 @@ struct Observer {
 
   virtual void signalled(const void* barrier, u32 phase) = 0;  // The phase cannot end before the running instruction.
   virtual void awaited(const void* barrier, u32 phase) = 0;    // The running instruction cannot end before the phase.
-  virtual void touched(const Buffer& buffer) = 0;
+  virtual void touched(const Buffer& buffer, u64 address, u64 size) = 0;
   virtual std::optional<u64> next_cluster() = 0;
 };
 

@@ -36,7 +36,12 @@ class Tracer : public Observer {
 
   void signalled(const void* barrier, u32 phase) override { note(RecordKind::Signal, barrier, phase); }
   void awaited(const void* barrier, u32 phase) override { note(RecordKind::Await, barrier, phase); }
-  void touched(const Buffer& buffer) override { last_buffer = &buffer - buffers + 1; }
+  void touched(const Buffer& buffer, u64 address, u64 size) override {
+    if (!measuring) return;
+    measuring->lowest = measuring->buffer ? std::min(measuring->lowest, address) : address;
+    measuring->highest = std::max(measuring->highest, address + size);
+    measuring->buffer = &buffer - buffers + 1;
+  }
   std::optional<u64> next_cluster() override {
     if (order.visits || started == order.cluster_count) return std::nullopt;
     return order.clusters[started++];
@@ -60,7 +65,8 @@ class Tracer : public Observer {
   std::map<std::pair<const void*, u32>, u32> phases;
   Warp* in_event = nullptr;
   u32* visits = nullptr;
-  u64 started = 0, last_buffer = 0;
+  Totals* measuring = nullptr;
+  u64 started = 0;
 
   static Tracer& of(Warp& warp) { return static_cast<Tracer&>(*warp.cluster.launch.observer); }
   const Origin& origin(const Inst& inst) const { return origins[&inst - program.code.data()]; }
@@ -156,9 +162,11 @@ class Tracer : public Observer {
     Tracer& tracer = of(warp);
     Totals& totals = tracer.order.totals[tracer.origin(inst).place];
     for (u32 unit = 0; unit < UNITS; unit++) totals.counts[unit] -= warp.counts[unit];
-    tracer.last_buffer = totals.buffer;
+    for (size_t n = 0; n < std::min(inst.in.size(), std::size(totals.operands)); n++)
+      totals.operands[n] = warp.regs[inst.in[n]][first_lane(lanes)];
+    tracer.measuring = &totals;
     tracer.origin(inst).run(warp, inst, lanes);
-    totals.buffer = tracer.last_buffer;
+    tracer.measuring = nullptr;
     for (u32 unit = 0; unit < UNITS; unit++) totals.counts[unit] += warp.counts[unit];
     totals.runs++;
   }

@@ -28,7 +28,10 @@ struct Record {
 
 // Of one instruction, over the whole trace.
 struct Totals {
-  u64 runs, buffer, counts[UNITS];  // `buffer` is the last that it touched, from 1.
+  u64 runs;
+  u64 buffer, lowest, highest;  // The last buffer that it touched, from 1, and the bounds of its global addresses.
+  u64 counts[UNITS];
+  u32 operands[4];  // Its first few, at its last run.
 };
 
 using Deliver = void (*)(const void* data, u64 bytes);
