@@ -192,6 +192,17 @@ class TestOtherMasks:
         mask[1, 9:12] = 0  # which that window could not take
         assert_as_good(*(model(ids, attention_mask=mask).logits[mask.bool()] for model in three))
 
+    def test_sinks(self):
+        config = tiny_config("gpt_oss", "CausalLM")
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
+        three = models(config, "cpu", "eager")
+        assert_as_good(*(model(tokens("cpu", 24)).logits for model in three))
+
+    def test_a_smaller_head_size_of_v(self):
+        config = tiny_config("deepseek_v3", "CausalLM")
+        config.v_head_dim = 32
+        assert_as_good(*(model(tokens("cpu", 24)).logits for model in models(config, "cpu")))
+
     def test_a_sliding_window_compiles_whole(self):
         three = models(transformers.MistralConfig(**SMALL, sliding_window=7), "cpu")
         assert_as_good(*(model(tokens("cpu", 24)).logits for model in (compiled(three[0]), *three[1:])))

@@ -167,9 +167,8 @@ def _kind_of_call(module, query, key, value, mask, softcap=None, s_aux=None, **_
     rows, keys = seen.expand(queries, -1).nonzero(as_tuple=True)
     left = -1 if seen[-1, 0] else int((rows - keys).max())
     right = -1 if seen[0, -1] else int((keys - rows).max())
-    return Problem.of(
-        hd, 1, heads=heads, kv_heads=key.shape[1], causal=right == 0, window=(left, right), softcap=softcap
-    )
+    shape = {"heads": heads, "kv_heads": key.shape[1], "hd_v": value.shape[3]}
+    return Problem.of(hd, 1, **shape, causal=right == 0, window=(left, right), softcap=softcap, sinks=s_aux is not None)
 
 
 def passed_to_attention(config, head):

@@ -106,6 +106,11 @@ def without_transformers(monkeypatch):
             {decoder(window=(4095, 0)): 0.5, decoder(): 0.5},
         ),
         ({"model_type": "qwen3_next", "num_hidden_layers": 4}, {decoder(256, 16, 2): 1}),
+        (
+            {"model_type": "gpt_oss", "num_hidden_layers": 2},
+            {decoder(64, 64, sinks=True, window=(127, 0)): 0.5, decoder(64, 64, sinks=True): 0.5},
+        ),
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 4}, {decoder(192, 128, 128, hd_v=128): 1}),
         ({"model_type": "whisper"}, {encoder(heads=6): 2 / 3, decoder(64, 6, 6): 1 / 3}),
         ({"model_type": "wav2vec2", "num_hidden_layers": 2}, {encoder(): 1}),
         ({"model_type": "remote_vlm", "llm_config": {**FEW_LAYERS, "model_type": "qwen3"}}, {decoder(): 1}),

@@ -21,6 +21,8 @@ _SUSPECT_KEYS = {
     "hd": r"(?<!mamba_)(?<!key_)(?<!value_)head_(dim|size)|d(im)?_head",
     "window": r"window|local_att|attention_types|attention_layers",
     "softcap": r"(attn|attention).*_(soft_?cap|cap)|max_attn_val",
+    "hd_v": r"^v_head_dim",
+    "sinks": r"sink",
 }
 _REFUSED_KEYS = {
     r"kv_lora_rank": "latent attention",
@@ -142,5 +144,7 @@ class PlainConfig:
                 known.add("sliding_attention")
             if unknown := sorted(set(map(str, types)) - known):
                 self._doubt(f"it does not say which keys a layer of {unknown[0]} sees", "window")
+        if self._values.get("model_type") == "gpt_oss":
+            self._doubt("its type has attention sinks, which no key shows", "sinks")
         if self._has_defaults and self._values is not self._outer:  # Transformers saves only a nested config's changes.
             self._doubt_defaults()

@@ -47,8 +47,7 @@ class _Recorder(Attention):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tensor:
         parts = {"hd": q.shape[3], "heads": q.shape[2], "kv_heads": k.shape[2]}
         parts |= {name: options[name] for name in ("causal", "window", "softcap")}
-        if v.shape[3] != q.shape[3]:
-            raise ValueError("it needs latent attention, where V's head size is not Q's")
+        parts |= {"hd_v": v.shape[3], "sinks": options["sinks"] is not None}
         self.calls[tuple(parts.items())] += 1
         return q.new_zeros((*q.shape[:3], v.shape[3]))
 

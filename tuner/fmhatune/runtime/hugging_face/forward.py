@@ -21,7 +21,6 @@ _HARMLESS = frozenset(
     }
 )
 _UNSUPPORTED = {
-    "s_aux": "attention sinks",
     "position_bias": "a position bias",
     "head_mask": "a head mask",
     "cache": "a paged cache",
@@ -72,6 +71,7 @@ def _attend(
     v: Tensor,
     scale: float | None,
     softcap: float | None,
+    sinks: Tensor | None,
     documents: Tensor | None,
     causal: bool,
     window: list[int] | None,
@@ -83,7 +83,8 @@ def _attend(
     attention = IMPLEMENTATIONS[name]
     mask = Description(causal, (window[0], window[1]) if window else None, spans, real, first_query)
     layout = layout_of(mask, documents, (q.shape[0], q.shape[1], k.shape[1]), q.device)
-    options: dict[str, Any] = {"causal": layout.causal, "scale": scale, "window": layout.window, "softcap": softcap}
+    options: dict[str, Any] = {"causal": layout.causal, "window": layout.window}
+    options |= {"scale": scale, "softcap": softcap, "sinks": sinks}
     if layout.packed is None:
         o: Tensor = attention(q, k[:, layout.keys], v[:, layout.keys], **options)
         return o
@@ -129,6 +130,7 @@ def forward(
     scaling: float | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
     sliding_window: int | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -151,4 +153,4 @@ def forward(
     if opaque and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise Refusal("a compiled model with this mask has no backward pass: call it under torch.no_grad()")
     attend = _attend_opaquely if opaque else _attend_or_refuse
-    return attend(name, q, k, v, scaling, softcap, documents, *mask), None
+    return attend(name, q, k, v, scaling, softcap, s_aux, documents, *mask), None
