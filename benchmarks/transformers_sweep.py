@@ -71,7 +71,7 @@ def main() -> int:
     fmhatune.register_transformers()
     with tempfile.TemporaryDirectory() as folder:
         judge_config("llama", "CausalLM", Path(folder))  # It imports what every fork would otherwise import again.
-    gc.freeze()
+    gc.freeze()  # Or else each fork's collector would touch, and so copy, all of the parent's memory.
 
     results: dict[tuple[str, str], Verdicts] = {}
     for model_type, head in SUBJECTS:
@@ -80,6 +80,7 @@ def main() -> int:
             details = [" ".join(outcome.detail.split())[:400] for outcome in (logits, config) if outcome.detail]
             verdicts = f"logits {logits.verdict:7} {logits.share_of_a_key:.3f}  config {config.verdict:7}"
             print(f"{model_type + ' ' + head:44} {verdicts}", *details, sep="  ", flush=True)
+    gc.unfreeze()
 
     print(f"\nTransformers {transformers.__version__}, {options.arch} in the emulator, {len(results)} models and heads")
     for column, subject in enumerate(("logits", "config")):

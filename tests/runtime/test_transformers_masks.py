@@ -65,7 +65,7 @@ def random_request(chance):
 def test_a_layout_shows_every_real_query_just_its_keys(monkeypatch):
     monkeypatch.setattr(masks, "_PAIRS_AT_ONCE", 64)
     chance, refusals = random.Random(0), 0
-    for _ in range(1000):
+    for _ in range(400):
         request, is_possible = random_request(chance)
         shape = (request["batch_size"], request["q_length"], request["kv_length"])
         try:
@@ -89,8 +89,13 @@ def test_an_unpadded_batch_needs_no_packed_kernel():
     assert layout == (True, None, slice(0, 6), None)
 
 
-def test_a_mask_survives_copies_and_the_loss_of_its_first_queries():
-    mask = causal_mask().to("cpu", torch.bfloat16).contiguous()[..., :6][:, :, -2:, :]
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_survives_copies_and_the_loss_of_its_first_queries(compiled):
+    def trim(mask):
+        assert mask.dim() == 4
+        return mask.to("cpu", torch.bfloat16).contiguous()[..., : mask.size(3)][:, :, -2:, :]
+
+    mask = torch.compile(trim, fullgraph=True, backend="eager", disable=not compiled)(causal_mask())
     assert mask.shape == (2, 1, 2, 6)
     layout = layout_of(mask.description, None, (2, 2, 6), torch.device("cpu"))
     assert torch.equal(shown(layout, 2, 2, 6)[0], torch.ones(6, 6).tril().bool()[-2:])

@@ -93,6 +93,7 @@ def _offline_and_quiet() -> Iterator[None]:
 
 def _config(values: dict[str, Any]) -> Any:
     """Loads it as `from_pretrained` would, but from a folder with no code in it, whatever its `auto_map` says."""
+    values = {key: value for key, value in values.items() if key not in ("dtype", "torch_dtype")}
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(values))
         return transformers.AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)

@@ -50,7 +50,8 @@ def _description(mask: Any, q: Tensor, k: Tensor, causal: bool, sliding_window: 
         return Description(causal, None)
     if not isinstance(mask, Mask) or mask.description is None:
         raise ValueError("an arbitrary mask is not supported, whether the model or its caller made it")
-    if mask.shape[2] != q.shape[1] or mask.shape[3] != k.shape[1]:
+    hides_nothing = is_static(mask.description, None) and not (mask.description.causal or mask.description.window)
+    if not hides_nothing and (mask.shape[2] != q.shape[1] or mask.shape[3] != k.shape[1]):
         raise ValueError(f"its mask of {tuple(mask.shape)} is not for {q.shape[1]} queries and {k.shape[1]} keys")
     return mask.description
 

@@ -146,12 +146,10 @@ def _visible(request: _Request) -> tuple[Indices, Indices, Indices]:
 def _solve(request: _Request) -> Layout:
     (batch, queries, keys), mask = request.shape, request.mask
     own, first, stop = _visible(request)
-    real = np.full((batch, keys), mask.real is None)
-    if mask.real is not None:
-        covered = mask.real.shape[1]
-        if mask.causal and covered <= own[-1] < keys:
-            raise ValueError(f"the attention mask covers {covered} of the {own[-1] + 1} keys")
-        real[:, :covered] = mask.real.numpy()
+    marks = np.broadcast_to(1 if mask.real is None else mask.real.numpy(), (batch, keys))
+    real, covered = marks > 0, np.count_nonzero(marks[0] >= 0)
+    if mask.causal and covered <= own[-1] < keys:
+        raise ValueError(f"the attention mask covers {covered} of the {own[-1] + 1} keys")
 
     real_before = np.append(0, real.cumsum())
     entry_starts = np.arange(batch)[:, None] * keys

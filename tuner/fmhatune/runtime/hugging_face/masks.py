@@ -4,6 +4,7 @@ Nothing here branches on a tensor's values, so torch.compile can trace it. Nothi
 model may build a mask that none of its layers uses.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,18 +19,9 @@ MaskFunction = Callable[..., Tensor]  # Whether a query sees a key, from (batch,
 
 _PAIRS_AT_ONCE = 2**26
 _COPIES = (Tensor.to, Tensor.contiguous, Tensor.clone, Tensor.detach)
-# What models and torch.compile ask about a tensor, without reading its values.
-_QUESTIONS = (
-    "__get__",
-    "__len__",
-    "dim",
-    "size",
-    "stride",
-    "numel",
-    "element_size",
-    "storage_offset",
-    "untyped_storage",
-)
+_SIZES = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__)
+# What torch.compile asks about an input, without reading its values.
+_LAYOUT_QUESTIONS = re.compile(r"_?(is|has)_\w+|stride|element_size|storage_offset|untyped_storage")
 
 
 class Description(NamedTuple):
@@ -41,7 +33,7 @@ class Description(NamedTuple):
     causal: bool
     window: Window | None
     spans: Tensor | None = None  # (2, batch, queries): the first key seen, or -1 if there are gaps, and how many
-    real: Tensor | None = None  # (batch, keys or fewer): false for padding
+    real: Tensor | None = None  # (batch, keys): 1 for a token, 0 for padding, -1 past the end of the user's mask
     first_query: Tensor | None = None  # the key at the first query's position, if the last query's is not the last key
 
 
@@ -64,13 +56,17 @@ class Mask(Tensor):
             return args[0]
         if func is Tensor.__getitem__ and isinstance(args[0], Mask):
             return _slice(*args)
-        name = func.__name__
-        if name in _QUESTIONS or name.lstrip("_").startswith(("is_", "has_")):
+        if func in _SIZES or func.__name__ == "__get__" or _is_about_layout(func):
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        raise OwnAttention(f"it computes with the mask itself ({name.strip('_')})")
+        raise OwnAttention("it computes with the mask itself")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Mask({self.description})"
+
+
+def _is_about_layout(func: Any) -> bool:
+    """Such questions come from outside the traced code, and the compiler could not trace the match."""
+    return not torch.compiler.is_dynamo_compiling() and bool(_LAYOUT_QUESTIONS.fullmatch(func.__name__))
 
 
 def _carrying(description: Description, shape: tuple[int, ...], device: Any) -> Mask:
@@ -165,7 +161,9 @@ def make_mask(
         options = {"kv_offset": kv_offset, "use_vmap": use_vmap, "device": device}
         spans = evaluate(mask_function, batch_size, q_length, kv_length, q_offset, **options).cpu()
     if attention_mask is not None:
-        real = attention_mask[:, kv_offset : kv_offset + kv_length].bool().cpu()
+        # It keeps one shape while a static cache fills, so that one compiled graph serves every step.
+        given = attention_mask[:, kv_offset : kv_offset + kv_length].bool().to(torch.int8)
+        real = torch.nn.functional.pad(given, (0, kv_length - given.shape[1]), value=-1).cpu()
     if isinstance(q_offset, Tensor):
         first_query = (q_offset - kv_offset).cpu()
     elif q_offset - kv_offset != kv_length - q_length and (causal or window or spans is not None):
