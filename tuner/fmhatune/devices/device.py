@@ -18,6 +18,12 @@ class DeviceLost(Exception):
     """A device's host has gone. That says nothing of the kernel, so the work is tried again elsewhere."""
 
 
+class CardFailed(DeviceLost, UsageError):
+    """No worker can start on a card. A pool goes on with its other cards, and a run that has no other ends."""
+
+    during_a_call = False  # whether the card was ready, and failed under the request
+
+
 class Device:
     """Something that checks and times kernels.
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fmhatune.devices.device import Device
+from fmhatune.devices.device import CardFailed, Device
 from fmhatune.devices.lock import exclusive
-from fmhatune.errors import UsageError
 from fmhatune.host.machine import Card
 from fmhatune.measure.contender import FINAL, Contender, Pace
 from fmhatune.operations import flops_of
@@ -19,7 +18,8 @@ _START_SECONDS, _RACE_SECONDS = 180, 10
 class Gpu(Device):
     """A local card, which holds one problem at a time.
 
-    A call that loses its worker raises `WorkerLost`, and the next call gets a new one.
+    A call that loses its worker raises `WorkerLost`, and the next call gets a new one. If no new one can start, the
+    card has failed and no kernel is blamed: the call raises `CardFailed`.
     """
 
     worker_class = "fmhatune.devices.gpu_worker:GpuWorker"
@@ -31,6 +31,7 @@ class Gpu(Device):
         self._fork_server = ForkServer([self.worker_class.partition(":")[0]], env)
         self._worker: Worker | None = None
         self._problem: Problem | None = None
+        self._closed = False
 
     def _ready(self, problem: Problem) -> Worker:
         if self._worker is None or not self._worker.alive:
@@ -41,9 +42,20 @@ class Gpu(Device):
             try:
                 self._worker.call(self.worker_class, problem, self.card.uuid, timeout=timeout, keep=True)
             except WorkerLost as lost:
-                raise UsageError(f"the {self.card.name} could not be made ready: {lost}") from None
+                if self._problem and not self._closed:  # What an earlier problem left in the worker may be the cause.
+                    return self._ready(problem)
+                raise CardFailed(f"the {self.card.name} could not be made ready: {lost}") from None
             self._problem = problem
         return self._worker
+
+    def _require_working(self, problem: Problem) -> None:
+        """Replaces a lost worker at once, which tells a kernel's fault from the card's."""
+        try:
+            if not self._closed:
+                self._ready(problem)
+        except CardFailed as failure:
+            failure.during_a_call = True
+            raise
 
     def _call(self, problem: Problem, method: str, *arguments: Any, launches: int = 4, seconds: float = 0) -> Any:
         """Calls a method of the GPU worker.
@@ -52,7 +64,11 @@ class Gpu(Device):
         """
         timeout = self.patience_seconds + seconds + launches * flops_of(problem) / 10e12
         with exclusive(self.card.uuid):
-            return self._ready(problem).call(method, *arguments, timeout=timeout)
+            try:
+                return self._ready(problem).call(method, *arguments, timeout=timeout)
+            except WorkerLost:
+                self._require_working(problem)
+                raise
 
     def versions(self, problem: Problem) -> dict[str, str]:
         return dict(self._call(problem, ".versions"))
@@ -89,5 +105,6 @@ class Gpu(Device):
         return float(self._call(problem, ".matrix_tflops", FINAL[timing], seconds=_RACE_SECONDS))
 
     def close(self) -> None:
+        self._closed = True
         self._dismiss()
         self._fork_server.close()

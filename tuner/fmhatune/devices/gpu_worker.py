@@ -33,7 +33,7 @@ class GpuWorker:
     def __init__(self, problem: Problem, uuid: str) -> None:
         require_cuda_13()
         if not torch.cuda.is_available():
-            raise UsageError(f"torch {torch.__version__} cannot use the GPU: `tune doctor` says what is missing")
+            raise RuntimeError(f"torch {torch.__version__} cannot use the GPU: `tune doctor` says what is missing")
         torch.set_float32_matmul_precision("highest")
         self._problem, self._uuid, self._busy_until = problem, uuid, -math.inf
         self._graph = lru_cache(_KEPT_GRAPHS)(lambda contender: self._rotation.record(self._kernel(contender)))

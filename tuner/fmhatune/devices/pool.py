@@ -1,22 +1,29 @@
 """Several cards of one model as one device. Each race runs whole on one card, so cards are never compared."""
 
+import logging
 import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from fmhatune.devices.device import Device, DeviceLost
+from fmhatune.devices.device import CardFailed, Device, DeviceLost
 from fmhatune.errors import UsageError
+from fmhatune.measure.contender import Contender
+from fmhatune.records import Verdict
+from fmhatune.workers.fork_server import WorkerLost
+from fmhatune.workers.threads import in_background
 from fmhatune_kernels.problem import Problem
 
 _MOST_TRIES = 3
+_MOST_FAILED_CARDS = 2  # under one request. After that the kernel is the likelier cause.
 
 
 class Pool(Device):
     """Cards of one model, as one device.
 
     A card keeps to one problem while it can, since making its inputs and reference takes longer than a trial.
+    One that fails is left out, and `failures` says why.
     """
 
     patience_seconds = 600.0  # for a card to join, when all are lost
@@ -24,6 +31,7 @@ class Pool(Device):
     def __init__(self, members: Sequence[Device]) -> None:
         self.card = members[0].card
         self._holds: dict[Device, Problem | None] = dict.fromkeys(members)
+        self.failures: dict[Device, str] = {}
         self._busy: set[Device] = set()
         self._unfinished: set[Problem] = set()
         self._closed, self._change = False, threading.Condition()
@@ -64,28 +72,66 @@ class Pool(Device):
                     self._busy.add(member)
                     self._holds[member] = problem
                     return member
+                if self.failures and not self._holds:
+                    raise UsageError([*self.failures.values()][-1])
                 if not self._change.wait(self.patience_seconds) and not self._holds:
                     raise UsageError(f"every {self.card.name} is lost, and none has joined: the same command resumes")
         raise UsageError("the devices have been closed")
 
+    def _release(self, member: Device, loss: Exception | None) -> None:
+        """Takes back a busy card, or after a `loss` leaves it out."""
+        with self._change:
+            self._busy.remove(member)
+            if loss:
+                del self._holds[member]
+            if isinstance(loss, UsageError) and not self._closed:
+                self.failures[member] = str(loss)
+                if self._holds:
+                    logging.getLogger(__name__).warning("warning: going on without %s: %s", member.card.uuid, loss)
+            self._change.notify_all()
+
+    def warm_up(self, problem: Problem) -> None:
+        """Starts every card on the problem. Each takes work once it is ready, and one that cannot start is left out."""
+
+        def start(member: Device) -> None:
+            loss = None
+            try:
+                member.versions(problem)
+            except (DeviceLost, UsageError) as error:
+                loss = error
+            finally:
+                self._release(member, loss)
+
+        with self._change:
+            for member in self._holds.keys() - self._busy:
+                self._busy.add(member)
+                self._holds[member] = problem
+                in_background(start, member)
+
     def ask(self, request: str, problem: Problem, *arguments: Any) -> Any:
+        failed_cards = 0
         for _ in range(_MOST_TRIES + self.size):
-            member, lost = self._borrow(problem), False
+            member, loss = self._borrow(problem), None
             try:
                 return getattr(member, request)(problem, *arguments)
-            except DeviceLost:
-                lost = True
+            except DeviceLost as error:
+                loss = error
             finally:
-                with self._change:
-                    self._busy.remove(member)
-                    if lost:
-                        del self._holds[member]
-                    self._change.notify_all()
+                self._release(member, loss)
+            failed_cards += isinstance(loss, CardFailed) and loss.during_a_call
+            if failed_cards == _MOST_FAILED_CARDS and self._holds:
+                raise WorkerLost("crashed", f"{failed_cards} cards failed, one after the other, while they ran it")
         raise UsageError(f"one host after another was lost while it worked on {problem}: the same command resumes")
+
+    def check(self, problem: Problem, contender: Contender) -> Verdict:
+        try:
+            return super().check(problem, contender)
+        except WorkerLost as lost:
+            return Verdict(lost.status, None, str(lost))
 
     def close(self) -> None:
         with self._change:
-            self._closed, members = True, list(self._holds)
+            self._closed, members = True, [*self._holds, *self.failures]
             self._change.notify_all()
         for member in members:
             member.close()
