@@ -12,13 +12,14 @@ import platform
 import re
 import tarfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fmhatune.build import cache
 from fmhatune.build.artifact import FILES, Artifact, write_meta
 from fmhatune.build.provider import KernelProvider
-from fmhatune.catalog.families import current_family
+from fmhatune.catalog.families import SM_COUNTS, current_family, on_card
 from fmhatune.catalog.space import Narrowing, Space, knobs_of, narrow
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
@@ -42,6 +43,22 @@ def _family_key(arch: str, generator: str) -> str:
     return arch if generator == FIRST_GENERATOR else f"{arch}/{generator}"
 
 
+def _fa4_for_each_card(provider: KernelProvider, fa4: Fa4Folders) -> dict[tuple[str, Problem, int], Path]:
+    """FlashAttention-4 for every number of SMs that the bundle may meet: the usual cards', and this machine's.
+
+    The commonest card's comes last, since that is the one which the first release takes.
+    """
+    folders = {}
+    for (arch, problem), folder in fa4.items():
+        commonest, *others = SM_COUNTS[arch]
+        for sm_count in sorted({*others, machine.sm_count(arch) or commonest} - {commonest}):
+            with suppress(UsageError):
+                if other := provider.fetch_fa4(arch, problem, sm_count):
+                    folders[arch, problem, sm_count] = other
+        folders[arch, problem, commonest] = folder
+    return folders
+
+
 def write_bundle(
     path: Path,
     provider: KernelProvider,
@@ -51,12 +68,14 @@ def write_bundle(
 ) -> None:
     """Writes the artifacts as one bundle.
 
-    `problems` are those that it was built for; its kernels serve any of the same spec.
+    `problems` are those that it was built for; its kernels serve any of the same spec. `fa4` has FlashAttention-4
+    as it is built for the commonest card.
     """
-    kernels, fa4 = list({artifact.folder: artifact for artifact in artifacts}.values()), fa4 or {}
+    kernels = list({artifact.folder: artifact for artifact in artifacts}.values())
+    peers = _fa4_for_each_card(provider, fa4 or {})
     # Like files go together, which compresses better.
     files = [kernel.folder / name for name in FILES for kernel in kernels if not kernel.error]
-    files += [folder / name for name in _FA4_FILES for folder in fa4.values()]
+    files += [folder / name for name in _FA4_FILES for folder in peers.values()]
     members = {f"{file.parent.name}/{file.name}": file for file in files}
     manifest = {
         "format": FORMAT,
@@ -71,7 +90,10 @@ def write_bundle(
         "family_name": provider.family_name,
         "problems": [problem.to_json() for problem in problems],
         "kernels": [{"folder": kernel.folder.name, **kernel.to_json()} for kernel in kernels],
-        "fa4": [{"folder": at.name, "arch": arch, "problem": problem.to_json()} for (arch, problem), at in fa4.items()],
+        "fa4": [
+            {"folder": folder.name, "arch": arch, "problem": problem.to_json(), "sm_count": sm_count}
+            for (arch, problem, sm_count), folder in peers.items()
+        ],
         "sha256": {name: cache.sha256(file) for name, file in members.items()},
     }
     with replacing(path) as scratch, tarfile.open(scratch, "w:xz", preset=3) as tar:
@@ -177,7 +199,10 @@ class Bundle(KernelProvider):
             if not all(variant.config[name] in values for name, values in knobs.items()):
                 raise ValueError("a kernel has a knob value that its generator lacks")
             self._artifacts.setdefault((variant.arch, variant.spec), {})[config_key(variant.config)] = artifact
-        self._fa4 = {(peer["arch"], Problem(**peer["problem"])): folder(peer, _FA4_FILES) for peer in manifest["fa4"]}
+        self._fa4: dict[tuple[str, Problem], dict[int, Path]] = {}
+        for peer in manifest["fa4"]:
+            sm_count = int(peer.get("sm_count") or SM_COUNTS[peer["arch"]][0])
+            self._fa4.setdefault((peer["arch"], Problem(**peer["problem"])), {})[sm_count] = folder(peer, _FA4_FILES)
 
     def resolve_arch(self, arch: str) -> str:
         archs = list(dict.fromkeys(key.partition("/")[0] for key in self._hashes))
@@ -195,7 +220,8 @@ class Bundle(KernelProvider):
         return list(dict.fromkeys(variant.generator for variant in self._variants(arch, spec))) or [FIRST_GENERATOR]
 
     def family(self, arch: str, generator: str = FIRST_GENERATOR) -> Family | None:
-        return current_family(arch, self._hashes.get(_family_key(arch, generator), ""))
+        family = current_family(arch, self._hashes.get(_family_key(arch, generator), ""))
+        return on_card(family, machine.sm_count(arch)) if family else None
 
     def source_hashes(self, arch: str, generator: str = FIRST_GENERATOR) -> tuple[str, ...]:
         if (key := _family_key(arch, generator)) not in self._hashes:
@@ -220,5 +246,17 @@ class Bundle(KernelProvider):
     def fetch(self, variant: Variant) -> Artifact:
         return self._artifacts[variant.arch, variant.spec][config_key(variant.config)]
 
-    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
-        return self._fa4.get((arch, problem))
+    def _nearest_fa4(self, arch: str, problem: Problem, sm_count: int | None) -> int | None:
+        """The number of SMs, nearest to `sm_count`, for which the bundle holds FlashAttention-4."""
+        wanted = sm_count or SM_COUNTS[arch][0]
+        return min(self._fa4.get((arch, problem), ()), key=lambda built_for: abs(built_for - wanted), default=None)
+
+    def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
+        built_for = self._nearest_fa4(arch, problem, sm_count)
+        return self._fa4[arch, problem][built_for] if built_for else None
+
+    def fa4_handicap(self, arch: str, problem: Problem, sm_count: int | None) -> str | None:
+        built_for = self._nearest_fa4(arch, problem, sm_count)
+        if built_for and sm_count and built_for != sm_count:
+            return f"the bundle's FlashAttention-4 was built for {built_for} SMs, and this card has {sm_count}"
+        return None

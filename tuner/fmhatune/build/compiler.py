@@ -10,7 +10,7 @@ from pathlib import Path
 from fmhatune.build import cache, link
 from fmhatune.build.artifact import Artifact, read_artifact
 from fmhatune.build.provider import KernelProvider
-from fmhatune.catalog.families import families_of, family_of
+from fmhatune.catalog.families import SM_COUNTS, families_of, family_of, on_card
 from fmhatune.catalog.space import Narrowing, Space, complete, generators_for, is_legal
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
@@ -21,7 +21,7 @@ from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family
 from fmhatune_kernels.fingerprint import text_fingerprint
 from fmhatune_kernels.problem import Problem, Spec
 
-_BUILD_SECONDS = 300
+_BUILD_SECONDS, _FA4_SECONDS = 300, 600
 _MAX_JOBS = 16  # Each takes up to 700 MB.
 
 
@@ -42,7 +42,8 @@ class Compiler(KernelProvider):
         self.family_name = family.stem if family else None
         self.dsl_version = self._find_dsl()
         self.jobs = jobs or min(machine.cores(), _MAX_JOBS)
-        self._fork_servers: dict[str, ForkServer] = {}
+        self._families: dict[tuple[str, str], Family] = {}
+        self._fork_servers: dict[str | None, ForkServer] = {}
         self._closed = False
         self._lock = threading.Lock()
         self._building: dict[Path, threading.Lock] = {}
@@ -59,7 +60,9 @@ class Compiler(KernelProvider):
         return generators_for(families_of(arch, self._file), spec)
 
     def family(self, arch: str, generator: str = FIRST_GENERATOR) -> Family:
-        return family_of(arch, generator, self._file)
+        if (arch, generator) not in self._families:
+            self._families[arch, generator] = on_card(family_of(arch, generator, self._file), machine.sm_count(arch))
+        return self._families[arch, generator]
 
     def source_hashes(self, arch: str, generator: str = FIRST_GENERATOR) -> tuple[str, ...]:
         return self.family(arch, generator).source_hashes
@@ -77,8 +80,8 @@ class Compiler(KernelProvider):
     def offers(self, variant: Variant) -> bool:
         return is_legal(families_of(variant.arch, self._file), variant.spec, variant.config)
 
-    def _fork_server(self, target: str) -> ForkServer:
-        """The fork server for a target.
+    def _fork_server(self, target: str | None) -> ForkServer:
+        """The fork server for a target, or with None one that has not imported the DSL.
 
         Each target needs its own, since the DSL reads the target when it is imported.
         """
@@ -86,8 +89,9 @@ class Compiler(KernelProvider):
             if self._closed:
                 raise UsageError("the compiler has been closed")
             if target not in self._fork_servers:
-                env = {"CUTE_DSL_ARCH": target, "CUTE_DSL_KEEP": "ptx,cubin", "CUDA_VISIBLE_DEVICES": ""}
-                self._fork_servers[target] = ForkServer([self.entry_point.partition(":")[0]], env)
+                dsl = {"CUTE_DSL_ARCH": target, "CUTE_DSL_KEEP": "ptx,cubin"} if target else {}
+                preload = [self.entry_point.partition(":")[0]] if target else []
+                self._fork_servers[target] = ForkServer(preload, {**dsl, "CUDA_VISIBLE_DEVICES": ""})
             return self._fork_servers[target]
 
     def _cached(self, folder: Path, fill: Callable[[Path], object]) -> Path:
@@ -115,13 +119,20 @@ class Compiler(KernelProvider):
             plan = family.plan(variant.spec, variant.config)
             return Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns), str(lost))
 
-    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
+    def _build_fa4(self, spec: fa4_build.Fa4Spec, into: Path) -> None:
+        """Builds FlashAttention-4 from a worker, so that closing the compiler ends the build."""
+        try:
+            self._fork_server(None).run(f"{fa4_build.__name__}:build", spec, into, timeout=_FA4_SECONDS)
+        except WorkerLost as lost:
+            raise UsageError(f"flash-attn-4 did not build: {lost}") from None
+
+    def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
         parts = {**problem.to_json(), "dtype": {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]}
         if parts.pop("varlen") or problem.spec.later_features or not (release := machine.installed("flash-attn-4")):
             return None
-        spec = fa4_build.Fa4Spec(arch=arch, **parts)
+        spec = fa4_build.Fa4Spec(arch=arch, sm_count=None if sm_count == SM_COUNTS[arch][0] else sm_count, **parts)
         folder = cache.entry("fa4", asdict(spec), release, self.dsl_version)
-        return self._cached(folder, lambda scratch: fa4_build.build(spec, scratch))
+        return self._cached(folder, lambda scratch: self._build_fa4(spec, scratch))
 
     def close(self) -> None:
         with self._lock:

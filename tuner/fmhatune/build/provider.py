@@ -46,8 +46,15 @@ class KernelProvider(ABC):
     @abstractmethod
     def fetch(self, variant: Variant) -> Artifact: ...
 
-    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
-        """The folder of FlashAttention-4's kernel, if it can be had."""
+    def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
+        """The folder of FlashAttention-4's kernel, if it can be had.
+
+        Its persistent grid is compiled in, so it is built for the card's SMs: by default, those of the usual card.
+        """
+        return None
+
+    def fa4_handicap(self, arch: str, problem: Problem, sm_count: int | None) -> str | None:
+        """Why the kernel from `fetch_fa4` may not do FlashAttention-4 justice on a card with so many SMs, if so."""
         return None
 
     def close(self) -> None:  # noqa: B027

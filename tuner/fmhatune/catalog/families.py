@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fmhatune.errors import UsageError
+from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Family
 
-ARCHS = ("sm90", "sm100")
+# The SMs of each architecture's usual cards, the commonest first: H100 and H200; B200 and GB200; B300 and GB300.
+SM_COUNTS = {"sm90": (132,), "sm100": (148, 152), "sm103": (148, 152)}
+ARCHS = tuple(SM_COUNTS)
 ARCH_WITHOUT_GPU = "sm100"
 
 
@@ -20,7 +24,7 @@ def families_of(arch: str, file: Path | None = None) -> tuple[Family, ...]:
     if file:
         return families_in(file)
     if arch not in ARCHS:
-        raise UsageError(f"arch {arch!r} is not supported: use auto, {' or '.join(ARCHS)}")
+        raise UsageError(f"arch {arch!r} is not supported: use auto, {', '.join(ARCHS[:-1])} or {ARCHS[-1]}")
     families: tuple[Family, ...] = importlib.import_module(f"fmhatune_kernels.{arch}").FAMILIES
     return families
 
@@ -36,6 +40,19 @@ def current_family(arch: str, source_hash: str) -> Family | None:
     """The built-in family that generates the code with that source hash, if one still does."""
     families = families_of(arch) if arch in ARCHS else ()
     return next((family for family in families if family.source_hash == source_hash), None)
+
+
+def on_card(family: Family, sm_count: int | None) -> Family:
+    """The family, with a cost in which the chip has so many SMs. Its own has those of the usual card."""
+    usual_cost = family.anatomy or family.cost
+    if usual_cost is None or sm_count is None:
+        return family
+
+    def cost(plan: Any) -> KernelCost:
+        kernel = usual_cost(plan)
+        return kernel._replace(chip=kernel.chip._replace(sms=sm_count))
+
+    return replace(family, anatomy=None, cost=cost)
 
 
 def _load(path: Path) -> object:

@@ -12,6 +12,7 @@ import typer
 import fmhatune
 from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, stored, variants, views
 from fmhatune.errors import UsageError
+from fmhatune.host.machine import unusable
 
 _INTERRUPTED = 130
 _NEW_OBJECTS_A_COLLECTION = 50_000  # At Python's default, collecting garbage takes a tenth of a short command.
@@ -40,6 +41,8 @@ def _program(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Find the fastest correct fused attention kernel. Start with `tune fmha --hd 64 --seq 4096`."""
+    if faults := unusable():
+        output.remark(f"warning: {faults}")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -28,8 +28,8 @@ class RayCompiler(Compiler):
         versions = self.family(variant.arch, variant.generator).build_hash, self.dsl_version
         node.unpack(self._session.run(node.build, variant, *versions, self.entry_point), into)
 
-    def fetch_fa4(self, arch: str, problem: Problem) -> Path | None:
-        files = self._session.run(node.build_fa4, arch, problem)
+    def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
+        files = self._session.run(node.build_fa4, arch, problem, sm_count)
         return node.kept(files) if files else None
 
     def close(self) -> None:

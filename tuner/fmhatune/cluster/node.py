@@ -83,8 +83,8 @@ def build(variant: Variant, build_hash: str, dsl: str, entry_point: str) -> File
     return pack(artifact.folder)
 
 
-def build_fa4(arch: str, problem: Problem) -> Files | None:
-    folder = _compiler().fetch_fa4(arch, problem)
+def build_fa4(arch: str, problem: Problem, sm_count: int | None) -> Files | None:
+    folder = _compiler().fetch_fa4(arch, problem, sm_count)
     return pack(folder, ".so", ".json") if folder else None
 
 
@@ -103,7 +103,7 @@ def emulate(artifact: Artifact, files: Files, *options: Any) -> Verdict:
 def open_gpu(patience_seconds: float | None) -> Gpu:
     """Opens this actor's card, which is the only one that Ray leaves visible."""
     if not machine.cards():
-        raise UsageError("Ray counts a GPU on a node where NVML finds none")
+        raise UsageError(f"Ray counts a GPU on a node where {machine.unusable() or 'NVML finds none'}")
     return Gpu(machine.cards()[0], patience_seconds)
 
 

@@ -43,7 +43,7 @@ def _compile() -> Ability:
         link.c_compiler()
     except UsageError as error:
         return Ability("compile", False, str(error))
-    return Ability("compile", True, f"CuTe DSL {installed('nvidia-cutlass-dsl')} for {' and '.join(ARCHS)}")
+    return Ability("compile", True, f"CuTe DSL {installed('nvidia-cutlass-dsl')} for {', '.join(ARCHS)}")
 
 
 def _emulate() -> Ability:
@@ -72,9 +72,9 @@ def _obstacle(card: machine.Card) -> str | None:
 def _measure() -> Ability:
     card = next((card for card in machine.cards() if card.arch in ARCHS), None)
     if card is None:
-        found = ", ".join(f"{card.name} ({card.arch})" for card in machine.cards()) or "no NVIDIA GPU"
-        advice = "timing needs an H100, H200 or B200: run `tune build` here and `tune fmha --bundle` there"
-        return Ability("measure", False, f"found {found}; {advice}")
+        found = machine.unusable() or "found no NVIDIA GPU"
+        advice = "timing needs an H100, H200, B200 or B300: run `tune build` here and `tune fmha --bundle` there"
+        return Ability("measure", False, f"{found}; {advice}")
     obstacle = _obstacle(card)
     return Ability("measure", not obstacle, obstacle or f"{card.name} ({card.arch}), driver {card.driver}")
 

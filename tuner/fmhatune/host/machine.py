@@ -1,66 +1,67 @@
-"""This machine's GPU, seen through NVML so that asking starts no CUDA context."""
+"""This machine's GPUs, seen through NVML so that asking starts no CUDA context."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from fmhatune.catalog.families import ARCH_WITHOUT_GPU, ARCHS, families_in, family_of
 from fmhatune.errors import UsageError
+from fmhatune.host import nvml
+from fmhatune.host.nvml import Board
+from fmhatune.host.nvml import Card as Card
+
+_HIDE_THE_REST = ("", "-1", "none", "NoDevFiles")  # what people and schedulers write to mean no more GPUs
 
 
-@dataclass(frozen=True)
-class Card:
-    name: str
-    arch: str
-    driver: str
-    uuid: str
-    memory_bytes: int
-
-    @property
-    def model(self) -> tuple[str, str]:
-        return self.name, self.driver
+def _named(boards: list[Board], word: str) -> Board | None:
+    """What one word of CUDA_VISIBLE_DEVICES names. As in CUDA, a GPU in MIG mode stands for its first slice."""
+    for index, board in enumerate(boards):
+        if word == str(index) or (word and board.uuid.startswith(word)):
+            return replace(board, cards=board.cards[:1])
+        if slices := [card for card in board.cards if word and card.uuid.startswith(word)]:
+            return replace(board, cards=slices[:1])
+    return None
 
 
-def _describe(nvml: Any, index: int) -> Card:
-    handle = nvml.nvmlDeviceGetHandleByIndex(index)
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    return Card(
-        name=nvml.nvmlDeviceGetName(handle),
-        arch=f"sm{major}{minor}",
-        driver=nvml.nvmlSystemGetDriverVersion(),
-        uuid=nvml.nvmlDeviceGetUUID(handle),
-        memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
-    )
-
-
-def visible(cards: list[Card], selection: str | None) -> list[Card]:
-    """The cards that CUDA_VISIBLE_DEVICES leaves.
+def _visible_boards(boards: list[Board], selection: str | None) -> list[Board]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves.
 
     Like CUDA, it takes indices or starts of UUIDs, up to the first that names no card.
     """
-    if selection is None:
-        return cards
+    if selection is None or not boards:
+        return boards
     chosen = []
     for word in map(str.strip, selection.split(",")):
-        named = [card for i, card in enumerate(cards) if word == str(i) or (word and card.uuid.startswith(word))]
-        if not named:
-            break
-        chosen.append(named[0])
+        if board := _named(boards, word):
+            chosen.append(board)
+            continue
+        if word not in _HIDE_THE_REST:
+            nameless = [fault for board in boards if not board.uuid for fault in board.faults]
+            chosen.append(Board(faults=[f"CUDA_VISIBLE_DEVICES has {word!r}, which names no working GPU", *nameless]))
+        break
     return chosen
 
 
-@cache
-def cards() -> tuple[Card, ...]:
-    import pynvml
+def visible(cards: list[Card], selection: str | None) -> list[Card]:
+    """Those of some whole cards that a value of CUDA_VISIBLE_DEVICES leaves."""
+    boards = _visible_boards([Board(card.uuid, [card]) for card in cards], selection)
+    return [card for board in boards for card in board.cards]
 
-    try:
-        pynvml.nvmlInit()
-        found = [_describe(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return ()
-    return tuple(visible(found, os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+@cache
+def survey() -> list[Board]:
+    return _visible_boards(nvml.boards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def cards() -> tuple[Card, ...]:
+    """The visible GPUs and MIG slices that answer."""
+    return tuple(dict.fromkeys(card for board in survey() for card in board.cards))
+
+
+def unusable() -> str | None:
+    """One line that says which GPUs are present and cannot be used, and why. None if there is no such GPU."""
+    return "; ".join(dict.fromkeys(fault for board in survey() for fault in board.faults)) or None
 
 
 def chosen_cards(devices: str) -> list[Card]:
@@ -78,6 +79,12 @@ def chosen_cards(devices: str) -> list[Card]:
 
 def card_for(arch: str) -> Card | None:
     return next((card for card in cards() if card.arch == arch), None)
+
+
+def sm_count(arch: str) -> int | None:
+    """The SMs of this machine's first card of the architecture, if it has one that tells."""
+    card = card_for(arch)
+    return card.sm_count if card else None
 
 
 def gpu_arch() -> str | None:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fmhatune.build import link
+from fmhatune.catalog.families import family_of
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.inspection.layouts import Layouts, Tile
 from fmhatune.workers.fork_server import ForkServer, WorkerLost
 
 _SECONDS = 300
-_DSL = {"CUTE_DSL_ARCH": "sm_100a", "CUTE_DSL_KEEP": "ptx", "CUDA_VISIBLE_DEVICES": ""}
+_DSL = {"CUTE_DSL_KEEP": "ptx", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ def _in_worker(fork_server: ForkServer, target: str, *arguments: Any) -> Any:
         raise UsageError(f"the DSL cannot build this layout: {lost}") from None
 
 
-def _dsl(module: str) -> ForkServer:
+def _dsl(module: str, arch: str = "sm100") -> ForkServer:
     if find_spec("cutlass") is None:
         raise UsageError("inspect reads the layouts from the CuTe DSL: install 'nvidia-cutlass-dsl[cu13]'")
-    return ForkServer([f"fmhatune.inspection.{module}"], _DSL)
+    return ForkServer([f"fmhatune.inspection.{module}"], {**_DSL, "CUTE_DSL_ARCH": family_of(arch).target})
 
 
 def layouts_of(tiles: Sequence[Tile]) -> list[Layouts]:
@@ -51,10 +52,10 @@ def layouts_of(tiles: Sequence[Tile]) -> list[Layouts]:
 def verify(probes: Sequence[tuple[Layouts, str]]) -> Verification:
     """Checks each set of layouts with a probe kernel, on the route that is paired with it (`probe.compile_into`)."""
     link.c_compiler()
-    card = machine.card_for("sm100")
+    card = machine.card_for("sm100") or machine.card_for("sm103")
     evidence = "measured" if card else "emulated"
     runner = ForkServer(["fmhatune.inspection.verify"], {"CUDA_VISIBLE_DEVICES": card.uuid if card else ""})
-    with closing(runner), closing(_dsl("probe")) as compiler:
+    with closing(runner), closing(_dsl("probe", card.arch if card else "sm100")) as compiler:
         for layouts, route in probes:
             with tempfile.TemporaryDirectory() as name:
                 _in_worker(compiler, "probe:compile_into", Path(name), layouts.tile, route)

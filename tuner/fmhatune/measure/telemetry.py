@@ -22,9 +22,14 @@ _REASONS = {
 
 
 class Telemetry:
+    """Reads a card's sensors. A MIG slice has the clock and power of its whole GPU, and no energy of its own."""
+
     def __init__(self, uuid: str) -> None:
         pynvml.nvmlInit()
-        self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._handle = self._sensors = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._is_slice = uuid.startswith("MIG-")
+        if self._is_slice:
+            self._sensors = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._handle)
         self._clocks: list[int] = []
         self._power: list[float] = []
         self._reasons = 0
@@ -32,6 +37,8 @@ class Telemetry:
 
     def joules(self) -> float:
         """The card's energy since the driver was loaded. It stays 0 on a card that does not tell."""
+        if self._is_slice:
+            return 0.0
         try:
             return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) / 1000)
         except pynvml.NVMLError:
@@ -53,9 +60,9 @@ class Telemetry:
             return
         self._due = time.monotonic() + _INTERVAL_SECONDS
         with contextlib.suppress(pynvml.NVMLError):  # Some virtual GPUs do not tell.
-            self._clocks.append(pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM))
-            self._power.append(round(pynvml.nvmlDeviceGetPowerUsage(self._handle) / 1000, 1))
-            self._reasons |= pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
+            self._clocks.append(pynvml.nvmlDeviceGetClockInfo(self._sensors, pynvml.NVML_CLOCK_SM))
+            self._power.append(round(pynvml.nvmlDeviceGetPowerUsage(self._sensors) / 1000, 1))
+            self._reasons |= pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._sensors)
 
     def beside(self, samples_us: list[float]) -> Timing:
         reasons = [name for bit, name in _REASONS.items() if self._reasons & bit]

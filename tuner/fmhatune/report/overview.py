@@ -15,7 +15,7 @@ Peers = Mapping[Study, Sequence[PeerResult]]
 
 _PEERS = {"fa4": ("FlashAttention-4", "#43a047"), "cudnn": ("cuDNN", "#8e6bbf"), "flash": ("torch flash", "#c9c2b8")}
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first that is part of a card's name counts.
-_PEAKS = {"PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "GB200": 2500, "B200": 2250}
+_PEAKS = {"PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "GB200": 2500, "B200": 2250, "GB300": 2500, "B300": 2250}
 _COLUMNS, _MOST_PANELS, _MOST_BARS, _MOST_ROWS = 3, 18, 12, 2000
 
 
@@ -48,7 +48,8 @@ def throughput(kind: Kind, bests: Sequence[Result], peers: Peers) -> Figure:
         bests, key=lambda r: (r.study.problem.heads != r.study.problem.kv_heads, r.study.problem.causal)
     ):
         panels.setdefault(_panel(best.study.problem), []).append(best)
-    peak = next((peak for name, peak in _PEAKS.items() if name in (bests[0].study.gpu or "")), None)
+    card = bests[0].study.gpu or ""
+    peak = next((peak for name, peak in _PEAKS.items() if name in card and "MIG" not in card), None)
     traces: list[dict[str, Any]] = []
     layout: dict[str, Any] = {"annotations": [], "shapes": []}
     for number, (title, members) in enumerate(list(panels.items())[:_MOST_PANELS], 1):

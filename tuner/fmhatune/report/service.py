@@ -42,7 +42,7 @@ class Selection(_ProblemFlags):  # type: ignore[misc]
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_max_length=1000)
 
-    arch: Literal["sm90", "sm100"] | None = None
+    arch: Literal["sm90", "sm100", "sm103"] | None = None
     timing: Literal["sustained", "rested"] | None = None
     label: str | None = None
     family: str | None = None

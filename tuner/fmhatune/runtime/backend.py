@@ -49,7 +49,7 @@ def _card(device: torch.device) -> tuple[str, str, int]:
         raise UsageError(f"fmhatune takes CUDA tensors, and these are on {device}: {advice}")
     found = torch.cuda.get_device_properties(device)
     if (arch := f"sm{found.major}{found.minor}") not in ARCHS:
-        raise UsageError(f"the {found.name} has arch {arch}, and there are kernels for {' and '.join(ARCHS)}")
+        raise UsageError(f"the {found.name} has arch {arch}, and there are kernels for {', '.join(ARCHS)}")
     return arch, found.name, found.multi_processor_count
 
 

@@ -1,5 +1,6 @@
 """Races our best beside the peers, on fresh samples."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,8 +30,9 @@ class Final:
 def _peer(context: TuningContext, problem: Problem, name: str) -> tuple[PeerResult, Contender] | None:
     """Puts a peer through the gate. Gives None for FlashAttention-4 where it is not to be had."""
     assert context.gpu
+    on_this_card = context.arch, problem, context.gpu.card.sm_count
     try:
-        folder = context.provider.fetch_fa4(context.arch, problem) if name == "fa4" else None
+        folder = context.provider.fetch_fa4(*on_this_card) if name == "fa4" else None
         if name == "fa4" and folder is None:
             return None
         contender = Contender(name, folder)
@@ -40,7 +42,10 @@ def _peer(context: TuningContext, problem: Problem, name: str) -> tuple[PeerResu
     if refusal:
         return PeerResult(problem, name, "unavailable", detail=refusal), contender
     verdict = context.gpu.check(problem, contender)
-    return PeerResult(problem, name, verdict.status, rel_error=verdict.rel_error, detail=verdict.detail), contender
+    if handicap := context.provider.fa4_handicap(*on_this_card) if name == "fa4" else None:
+        logging.getLogger(__name__).warning("warning: %s", handicap)
+    detail = verdict.detail or handicap
+    return PeerResult(problem, name, verdict.status, rel_error=verdict.rel_error, detail=detail), contender
 
 
 def _failed(who: Result | PeerResult, lost: WorkerLost) -> Result | PeerResult:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from fmhatune.catalog.families import on_card
 from fmhatune.catalog.space import Space
 from fmhatune.measure.contender import REMATCH, TRIAL, Contender
 from fmhatune.measure.ratio import Interval, time_ratio
@@ -112,9 +113,10 @@ class Search:
         if len(self._results) >= goal:
             return
         history, context = list(self._results.values()), self._context
-        proposer = Proposer(
-            self._store, self.study, self._space, context.family(self._space.generator), history, self._seed
-        )
+        family = context.family(self._space.generator)
+        if family and context.gpu:  # The card may be another host's.
+            family = on_card(family, context.gpu.card.sm_count)
+        proposer = Proposer(self._store, self.study, self._space, family, history, self._seed)
         ahead: deque[Future[Prepared]] = deque()
         judging: deque[Future[tuple[Result, Race]]] = deque()
         while len(self._results) < goal:
