@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+TIME ?= 45m
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: run measure test lint notebook setup
@@ -8,9 +9,7 @@ run: setup
 	$(VENV)/bin/tune fmha --hd 64 --seq 4096
 
 measure: setup
-	$(VENV)/bin/pytest -m gpu
-	$(VENV)/bin/tune fmha --suite grid
-	$(VENV)/bin/tune bench --suite grid
+	$(VENV)/bin/tune qualify --time $(TIME) --out qualify.tar.gz
 
 test: setup
 	$(VENV)/bin/pytest --numprocesses auto --dist worksteal

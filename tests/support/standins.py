@@ -1,8 +1,10 @@
 """Scripted stand-ins for the compiler and the GPU. They run in real workers, and really crash and hang there."""
 
+import getpass
 import json
 import os
 import random
+import socket
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +20,10 @@ CARD = Card("NVIDIA Stand-in", "sm90", "580.1", "GPU-0", 80 * 2**30)
 
 
 def _script(config):
-    """STAND_IN maps a tile_n to what happens to its variants."""
-    return json.loads(os.environ.get("STAND_IN", "{}")).get(str(config.get("tile_n", "")), {})
+    """STAND_IN maps a tile_n, or any knob's `name=value`, to what happens to its variants."""
+    scripts = json.loads(os.environ.get("STAND_IN", "{}"))
+    keys = [str(config.get("tile_n", "")), *(f"{name}={value}" for name, value in config.items())]
+    return next((scripts[key] for key in keys if key in scripts), {})
 
 
 def _config(contender):
@@ -42,10 +46,18 @@ def _misbehave(how):
         os.abort()
     if how == "raise":
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    if how == "tell":
+        raise RuntimeError(f"{getpass.getuser()}@{socket.gethostname()} cannot load {Path.cwd()}/kernel.so")
     if how == "hang":
         with open("hung.pid", "w") as file:  # noqa: PTH123
             file.write(str(os.getpid()))
         time.sleep(600)
+
+
+def write_launch_folder(kernel_folder, problem, detail, into):
+    into.mkdir(exist_ok=True)
+    (into / "kernel.ptx").write_bytes((kernel_folder / "kernel.ptx").read_bytes())
+    return "the problem"
 
 
 def open_gpu(patience_seconds):
@@ -55,9 +67,15 @@ def open_gpu(patience_seconds):
 
 
 class GpuWorker:
-    """A variant takes 100 us at a tile_n of 128, and more the further it is from that. Peers take 110."""
+    """A variant takes 100 us at a tile_n of 128, and more the further it is from that. Peers take 110.
+
+    The card that DYING_CARD names dies in its first check, and one that has died starts no worker.
+    """
 
     def __init__(self, problem, uuid):
+        self._grave, self._doomed = Path(f"{uuid}.dead"), uuid == os.environ.get("DYING_CARD")
+        if self._grave.exists():
+            raise RuntimeError("CUDA error: unknown error")
         self._raced, self._chance = set(), random.Random(problem.seq)
         self._trace = f"{uuid} {problem.seq} {os.environ.get('NODE')}"
 
@@ -68,12 +86,22 @@ class GpuWorker:
         return "no kernel for this" if contender.maker == "flash" else None
 
     def check(self, contender):
+        if self._doomed:
+            self._grave.touch()
+            os.abort()
         if contender.maker == OURS:
             how = _script(_config(contender)).get("check")
+            if how == "kill the card":
+                self._grave.touch()
+                os.abort()
             _misbehave(how)
             if how == "wrong":
                 return Verdict("wrong", 0.5, "O is off")
         return Verdict("ok", 0.002)
+
+    def check_at_allocation_start(self, contender):
+        _misbehave(_script(_config(contender)).get("at allocation start"))
+        return self.check(contender)
 
     def _time(self, contender, final):
         if contender.maker != OURS:

@@ -44,6 +44,7 @@ class Compiler(KernelProvider):
         self.jobs = jobs or min(machine.cores(), _MAX_JOBS)
         self._families: dict[tuple[str, str], Family] = {}
         self._fork_servers: dict[str | None, ForkServer] = {}
+        self._fa4_errors: dict[fa4_build.Fa4Spec, str] = {}
         self._closed = False
         self._lock = threading.Lock()
         self._building: dict[Path, threading.Lock] = {}
@@ -120,11 +121,14 @@ class Compiler(KernelProvider):
             return Artifact(folder, variant, Resources(plan.smem_bytes, plan.tmem_columns), str(lost))
 
     def _build_fa4(self, spec: fa4_build.Fa4Spec, into: Path) -> None:
-        """Builds FlashAttention-4 from a worker, so that closing the compiler ends the build."""
-        try:
-            self._fork_server(None).run(f"{fa4_build.__name__}:build", spec, into, timeout=_FA4_SECONDS)
-        except WorkerLost as lost:
-            raise UsageError(f"flash-attn-4 did not build: {lost}") from None
+        """Builds FlashAttention-4 from a worker, so that closing the compiler ends the build. It fails only once."""
+        if spec not in self._fa4_errors:
+            try:
+                self._fork_server(None).run(f"{fa4_build.__name__}:build", spec, into, timeout=_FA4_SECONDS)
+                return
+            except (UsageError, WorkerLost) as error:
+                self._fa4_errors[spec] = str(error)
+        raise UsageError(self._fa4_errors[spec])
 
     def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
         parts = {**problem.to_json(), "dtype": {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]}

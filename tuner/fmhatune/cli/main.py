@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import fmhatune
-from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, stored, variants, views
+from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, qualify, stored, variants, views
 from fmhatune.errors import UsageError
 from fmhatune.host.machine import unusable
 
@@ -27,6 +27,7 @@ for command in (stored.best, stored.query, stored.export, stored.merge, views.re
     app.command()(command)
 for command in (machine.emulate, machine.doctor):
     app.command()(command)
+app.command()(qualify.qualify)
 app.add_typer(inspect.app, name="inspect")
 
 
@@ -67,6 +68,6 @@ def main() -> None:
     status = run(sys.argv[1:])
     if status == _INTERRUPTED:
         resumes = ": finished trials are stored, and the same command resumes"
-        output.remark(f"interrupted{resumes if sys.argv[1:2] in (['fmha'], ['ablate']) else ''}")
+        output.remark(f"interrupted{resumes if sys.argv[1:2] in (['fmha'], ['ablate'], ['qualify']) else ''}")
     gc.freeze()  # Or the interpreter searches every imported module for cycles as it exits.
     sys.exit(status)

@@ -169,14 +169,16 @@ def export(
 
 
 def merge(
-    sources: Annotated[list[Path], Argument(metavar="DB...", help="The databases to add.")],
+    sources: Annotated[list[Path], Argument(metavar="DB...", help="Databases, or archives from `tune qualify`.")],
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
     """Add other databases to this one. Merging the same one again adds nothing."""
+    from fmhatune.qualify.archive import as_databases
     from fmhatune.store import merge as merging
 
-    added = merging.merge(db, sources)
+    with as_databases(sources) as databases:
+        added = merging.merge(db, databases)
     if as_json:
         output.emit({"db": str(db), "added": added})
     else:

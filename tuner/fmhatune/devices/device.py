@@ -8,6 +8,7 @@ from fmhatune.host.machine import Card
 from fmhatune.measure.contender import Contender, Pace
 from fmhatune.operations import bytes_of
 from fmhatune.records import Timing, Verdict
+from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.problem import Problem
 
 # The gate keeps copies of the inputs and a float32 reference, and works on chunks of scores.
@@ -58,7 +59,17 @@ class Device:
         return reason
 
     def check(self, problem: Problem, contender: Contender) -> Verdict:
-        verdict: Verdict = self.ask("check", problem, contender)
+        return self._verdict("check", problem, contender)
+
+    def check_at_allocation_start(self, problem: Problem, contender: Contender) -> Verdict:
+        """The gate's verdict on the problem alone, with each output at the very start of a fresh allocation."""
+        return self._verdict("check_at_allocation_start", problem, contender)
+
+    def _verdict(self, request: str, problem: Problem, contender: Contender) -> Verdict:
+        try:
+            verdict: Verdict = self.ask(request, problem, contender)
+        except WorkerLost as lost:
+            return Verdict(lost.status, None, str(lost))
         return verdict
 
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:

@@ -77,9 +77,9 @@ class Gpu(Device):
         reason: str | None = self._call(problem, ".refusal", contender, seconds=_START_SECONDS)
         return reason
 
-    def check(self, problem: Problem, contender: Contender) -> Verdict:
+    def _verdict(self, request: str, problem: Problem, contender: Contender) -> Verdict:
         try:
-            verdict: Verdict = self._call(problem, ".check", contender)
+            verdict: Verdict = self._call(problem, f".{request}", contender)
         except WorkerLost as lost:
             return Verdict(lost.status, None, str(lost))
         if verdict.status != "ok":  # It may have written over the reference.

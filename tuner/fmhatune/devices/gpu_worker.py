@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 import torch
 
 from fmhatune.check.gate import Gate
+from fmhatune.devices.allocation_start import AtAllocationStart
 from fmhatune.errors import UsageError
 from fmhatune.launch.call import DTYPES, Kernel
 from fmhatune.launch.on_gpu import GpuKernel, require_cuda_13
@@ -67,6 +68,9 @@ class GpuWorker:
         if contender.maker == OURS:
             return self._gate.judge(kernel)
         return self._gate.cases[0].run(kernel)
+
+    def check_at_allocation_start(self, contender: Contender) -> Verdict:
+        return self._gate.cases[0].run(AtAllocationStart(self._kernel(contender)))
 
     def refusal(self, contender: Contender) -> str | None:
         """Why a peer will not take the problem, if it will not."""

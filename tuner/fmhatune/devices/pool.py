@@ -9,8 +9,6 @@ from typing import Any
 
 from fmhatune.devices.device import CardFailed, Device, DeviceLost
 from fmhatune.errors import UsageError
-from fmhatune.measure.contender import Contender
-from fmhatune.records import Verdict
 from fmhatune.workers.fork_server import WorkerLost
 from fmhatune.workers.threads import in_background
 from fmhatune_kernels.problem import Problem
@@ -122,12 +120,6 @@ class Pool(Device):
             if failed_cards == _MOST_FAILED_CARDS and self._holds:
                 raise WorkerLost("crashed", f"{failed_cards} cards failed, one after the other, while they ran it")
         raise UsageError(f"one host after another was lost while it worked on {problem}: the same command resumes")
-
-    def check(self, problem: Problem, contender: Contender) -> Verdict:
-        try:
-            return super().check(problem, contender)
-        except WorkerLost as lost:
-            return Verdict(lost.status, None, str(lost))
 
     def close(self) -> None:
         with self._change:

@@ -1,6 +1,8 @@
 """This machine's GPUs, seen through NVML so that asking starts no CUDA context."""
 
+import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,6 +13,7 @@ from fmhatune.host import nvml
 from fmhatune.host.nvml import Board
 from fmhatune.host.nvml import Card as Card
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _HIDE_THE_REST = ("", "-1", "none", "NoDevFiles")  # what people and schedulers write to mean no more GPUs
 
 
@@ -112,4 +115,9 @@ def installed(package: str) -> str | None:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """The cores that this process may keep busy. A container often sees all its host's, and has a quota of fewer."""
+    allowed = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # With no quota, the file is missing or starts with "max".
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(allowed, math.ceil(quota / period))
+    return allowed

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from fmhatune.search.proposer import Proposer
 from fmhatune.store.results import Race, Run, Store
 from fmhatune.workers.fork_server import WorkerLost
 from fmhatune.workers.threads import in_background
+from fmhatune_kernels.family import Config
 
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
@@ -106,6 +107,30 @@ class Search:
         trials = [result for search in searches for result in search._results.values()]
         return Outcome(self.study, trials, len(trials) - before, peers)
 
+    def try_each(self, configs: Sequence[Config], watch: Watch = lambda *_: None) -> list[Result]:
+        """Gives the results of these configs of its space, and tries those that have none.
+
+        Every card takes part in the gate, so that kernels which hang do so side by side.
+        """
+
+        def checked(build: Future[Prepared]) -> tuple[Result, Prepared]:
+            prepared = build.result()
+            self._context.require_open()
+            return self._context.check(self.study, prepared), prepared
+
+        new = {config_key(config): config for config in configs if config_key(config) not in self._results}
+        checks = [in_background(checked, self._context.prepare(self.study.problem, each)) for each in new.values()]
+        for done, check in enumerate(as_completed(checks), 1):
+            result, race = self._timed(*check.result(), next(self._ranked(), None))
+            self._keep(result, race)
+            watch(result, done, len(checks))
+        return [self._results[config_key(config)] for config in configs]
+
+    def _keep(self, result: Result, race: Race) -> None:
+        self._context.require_open()
+        self._store.add(self._run, result, race)
+        self._results[config_key(result.config)] = result
+
     def _try_variants(self, budget: Budget, watch: Watch) -> None:
         usual = len(self._space) if budget.seconds else GPU_TRIALS if self._context.gpu else EMULATED_TRIALS
         goal = min(budget.trials or usual, len(self._space))
@@ -131,9 +156,7 @@ class Search:
                 break
             # In the order proposed, so that a seed decides the search and the builds' speeds do not.
             result, race = judging.popleft().result()
-            context.require_open()
-            self._store.add(self._run, result, race)
-            self._results[config_key(result.config)] = result
+            self._keep(result, race)
             proposer.learn(result)
             watch(result, len(self._results), goal)
         for build in ahead:
@@ -154,7 +177,11 @@ class Search:
         ).contender
 
     def _judge(self, build: Future[Prepared], leader: Result | None) -> tuple[Result, Race]:
-        result = self._context.check(self.study, prepared := build.result())
+        prepared = build.result()
+        return self._timed(self._context.check(self.study, prepared), prepared, leader)
+
+    def _timed(self, result: Result, prepared: Prepared, leader: Result | None) -> tuple[Result, Race]:
+        """The gate's result with its time against the leader, if it passed and there is a GPU."""
         if result.status != "ok" or not self._context.gpu:
             return result, ()
         rival = self._contender(leader) if leader else prepared.contender  # The first races a copy of itself.

@@ -1,6 +1,8 @@
 """Adds databases to one another. Rows have random ids, so merging twice adds nothing."""
 
-from collections.abc import Sequence
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,19 @@ def _upsert(table: Table) -> Any:
         return statement.on_conflict_do_nothing()
     theirs = statement.excluded
     return statement.on_conflict_do_update(["id"], set_=dict(theirs), where=theirs.updated_at > table.c.updated_at)
+
+
+def copy_for_others(store: Store, target: Path, scrub: Callable[[str], str]) -> None:
+    """Copies a database, even one in use, to a single new file in which `scrub` has rewritten every message."""
+    with closing(sqlite3.connect(target, isolation_level=None)) as copy:
+        with store.database.transaction() as connection:
+            original: Any = connection.connection.driver_connection
+            original.backup(copy)
+        copy.execute("PRAGMA journal_mode = DELETE")
+        copy.create_function("scrub", 1, scrub)
+        for table in (schema.results, schema.peers):
+            copy.execute(f"UPDATE {table.name} SET detail = scrub(detail) WHERE detail IS NOT NULL")
+        copy.execute("VACUUM")  # Or the old text would stay in free pages.
 
 
 def merge(target: Path, sources: Sequence[Path]) -> int:
