@@ -60,7 +60,7 @@ class Mask(Tensor):
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         raise OwnAttention("it computes with the mask itself")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Mask({self.description})"
 
 
