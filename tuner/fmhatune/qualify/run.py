@@ -24,6 +24,7 @@ from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.qualify.knob_values import KnobValues
 from fmhatune.qualify.problems import GRID, HEADLINE, ONE_FOR_EACH_SPEC, UNMASKED
+from fmhatune.qualify.shortlist import ShortlistCompiler
 from fmhatune.qualify.steps import Steps, Turn
 from fmhatune.qualify.workspace import Workspace
 from fmhatune.workers.threads import in_background
@@ -31,7 +32,7 @@ from fmhatune.workers.threads import in_background
 _PACKAGES = ("torch", "nvidia-cutlass-dsl", "flash-attn-4", "nvidia-cudnn-cu13", "apache-tvm-ffi", "optuna")
 _MOST_JOBS = 64
 _SHORTEST_SECONDS = 10
-# SQLite gives up the GIL for each row. At Python's own interval, a thread that lists a space would stall every reader.
+# SQLite gives up the GIL for each row. At Python's own interval, a thread that computes would stall every reader.
 _SWITCH_SECONDS = 0.0005
 _SHORTEST_STEP_SECONDS = 30  # A step's share is never less, since a card takes seconds to start.
 
@@ -54,7 +55,7 @@ class QualifyOptions:
     @property
     def closing_seconds(self) -> float:
         """The time that is kept back for stopping the work and writing the archive."""
-        return min(max(self.seconds / 25, 10), 60, self.seconds / 2)
+        return min(max(self.seconds / 20, 15), 60, self.seconds / 2)
 
 
 class _Step(NamedTuple):
@@ -180,9 +181,8 @@ class _Qualification:
         self._builder.stop()
         self._record(ending)
         closers = [in_background(part.close) for part in (self._builder.pool, self._builder.provider)]
-        closing_seconds = self._options.closing_seconds
-        content = self._workspace.seal(closing_seconds / 2)
-        wait(closers, max(min(self._options.seconds - self._elapsed, closing_seconds) / 2, 0))
+        content = self._workspace.seal(self._options.closing_seconds / 2)
+        wait(closers, min((self._options.seconds - self._elapsed) / 4, self._options.closing_seconds))
         return content
 
     def run(self) -> dict[str, Any]:
@@ -204,7 +204,11 @@ def qualify(options: QualifyOptions, say: Callable[[str], None]) -> dict[str, An
         raise UsageError(f"--time must be at least {_SHORTEST_SECONDS}s")
     cards = _cards(options, say)
     with ExitStack() as unless_it_starts:
-        provider = open_provider(options.bundle, options.jobs or min(machine.cores(), _MOST_JOBS))
+        provider = (
+            open_provider(options.bundle)
+            if options.bundle
+            else ShortlistCompiler(options.jobs or min(machine.cores(), _MOST_JOBS))
+        )
         unless_it_starts.enter_context(closing(provider))
         values = KnobValues(provider, provider.resolve_arch(cards[0].arch), HEADLINE.spec, options.narrowing)
         gpus = [unless_it_starts.enter_context(closing(Gpu(card, options.patience_seconds))) for card in cards]

@@ -1,11 +1,11 @@
 """The steps of a qualification. Each records what it finds at once, and passes over what an earlier run has done."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from fmhatune.build.provider import KernelProvider
@@ -14,6 +14,7 @@ from fmhatune.devices.pool import Pool
 from fmhatune.errors import UsageError
 from fmhatune.qualify.knob_values import KnobValues, Setting
 from fmhatune.qualify.problems import GRID, HEADLINE, ONE_FOR_EACH_SPEC, P_PATH, PACKED
+from fmhatune.qualify.shortlist import ShortlistCompiler
 from fmhatune.qualify.workspace import Workspace
 from fmhatune.records import Result, config_key
 from fmhatune.search.ablate import ablate
@@ -23,7 +24,7 @@ from fmhatune.store.choose import nearest_winners
 from fmhatune.store.results import Run
 from fmhatune.workers.threads import in_background
 from fmhatune_kernels.family import Config
-from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.problem import Problem
 
 _FINAL_SECONDS = 10.0  # that a search leaves for its final, with the peers' checks and the energy readings
 _SHORTEST_SEARCH_SECONDS = 20.0  # with its final
@@ -93,8 +94,6 @@ class Steps:
     def __init__(self, builder: Turn, workspace: Workspace, values: KnobValues, say: Callable[[str], None]) -> None:
         self._builder, self._workspace, self._values, self._say = builder, workspace, values, say
         self._store, self._journal = workspace.store, workspace.journal
-        self._spaces: dict[Spec, Space] = {}
-        self._listing = threading.Lock()
 
     def _build_fa4(self, problems: deque[Problem]) -> None:
         provider, card = self._builder.provider, self._builder.pool.card
@@ -135,6 +134,7 @@ class Steps:
 
         values = self._values
         turn.for_each(ONE_FOR_EACH_SPEC, lambda each: values.try_on(each.spec, partial(try_each, each)), at_once=1)
+        self._start_listing()
         left_out_of = {str(spec): _spelt(some, values) for spec, some in dict(values.left_out_of).items() if some}
         self._journal.record("knobs", "passed", _spelt(values.proven, values))
         self._journal.record("knobs", "left_out", _spelt(values.left_out, values))
@@ -165,12 +165,20 @@ class Steps:
         """Races each problem's default and the nearest winners against the peers, with no search."""
         turn.for_each(problems, partial(self._race_known, turn))
 
-    def _space(self, turn: Turn, spec: Spec) -> Space:
-        with self._listing:
-            if spec not in self._spaces:
-                turn.require_open()
-                self._spaces[spec] = turn.provider.space(turn.arch, spec, self._values.allowed(spec))
-            return self._spaces[spec]
+    def _start_listing(self) -> None:
+        """Has the searches' spaces listed, now that it is known which values they may have."""
+        provider, arch = self._builder.provider, self._builder.arch
+        if isinstance(provider, ShortlistCompiler):
+            known = [result.config for result in self._store.results({"arch": [arch]}) if result.status == "ok"]
+            for problem in ONE_FOR_EACH_SPEC:
+                provider.start_listing(arch, problem, self._values.allowed(problem.spec), known)
+
+    def _space(self, turn: Turn, problem: Problem) -> Space:
+        """The provider's space, with the variants that the problem has had. A final's winner must be among them."""
+        space = turn.provider.space(turn.arch, problem.spec, self._values.allowed(problem.spec))
+        tried = (result.config for result in self._store.history(turn.study(problem)))
+        others = [config for config in tried if config not in space and self._values.usable(problem.spec, config)]
+        return replace(space, points=[*space.points, *dict.fromkeys(map(space.point, others))])
 
     def search(self, turn: Turn, problems: Sequence[Problem], trials: int) -> None:
         """Searches each problem up to so many variants or for its share of the time, and holds its final."""
@@ -180,7 +188,7 @@ class Steps:
             if turn.seconds_left < _SHORTEST_SEARCH_SECONDS:
                 turn.complete = False
                 return
-            space = self._space(turn, problem.spec)
+            space = self._space(turn, problem)
             search = Search(turn, self._store, turn.study(problem), space)
             share = turn.seconds_left * turn.pool.size / (len(due) - due.index(problem))
             seconds = min(max(share, _SHORTEST_SEARCH_SECONDS), turn.seconds_left) - _FINAL_SECONDS

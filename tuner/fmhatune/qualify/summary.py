@@ -20,7 +20,7 @@ def _quoted(text: object) -> str:
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [list(map(str, row)) for row in (headings, *rows)]
     if len(cells) == 1:
-        return ["This was not reached.", ""]
+        return ["There is no result yet.", ""]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells] + [""]
@@ -50,7 +50,7 @@ def _run(journal: Entry) -> list[str]:
         f"# Qualification of {len(cards)} x {subject['gpu']} ({subject['arch']})",
         "",
         f"The run took {run['seconds']:.0f} of its {run['allowed_seconds']:.0f} s, and its state is: {run['ending']}.",
-        f"With {len(earlier)} earlier run(s), it has stored {journal['results']} results.",
+        f"The database has {journal['results']} results, from {len(earlier) + 1} run(s).",
         *(f"Card {number} failed: {_quoted(card['error'])}" for number, card in enumerate(cards) if card["error"]),
         *([f"Not used: {_quoted(run['unusable'])}"] if run["unusable"] else []),
         *([] if journal["export_is_current"] else ["The export is missing or behind: `tune export` makes one."]),
@@ -63,7 +63,7 @@ def _run(journal: Entry) -> list[str]:
 
 def _knobs(knobs: Entry) -> list[str]:
     if not knobs:
-        return ["This was not reached.", ""]
+        return ["There is no result yet.", ""]
     named = {
         "Failed, and left out of what followed": knobs["left_out"],
         **{f"Left out for {spec} alone": values for spec, values in knobs["left_out_of"].items()},

@@ -150,7 +150,7 @@ class Workspace:
                 content = self._pack(export_is_current)
         finally:
             servers = filter(None, (self._exporter, self._launcher))
-            wait([in_background(server.close) for server in servers], seconds / 4)
+            wait([in_background(server.close) for server in servers], seconds / 8)
             os.close(self._claim)
         with suppress(OSError):
             shutil.rmtree(self._folder)
