@@ -4,7 +4,7 @@ from typing import Any
 
 from fmhatune_kernels.family import Family
 from fmhatune_kernels.sm100.config import KNOBS
-from fmhatune_kernels.sm100.cost import anatomy
+from fmhatune_kernels.sm100.cost import kernel_cost
 from fmhatune_kernels.sm100.defaults import default_config
 from fmhatune_kernels.sm100.plan import Plan, make_plan
 
@@ -22,7 +22,7 @@ FAMILY = Family(
     default=default_config,
     plan=make_plan,
     generate=_generate,
-    cost=anatomy,
+    cost=kernel_cost,
     features=frozenset({"window", "softcap", "varlen", "sinks", "hd_v"}),
 )
 FAMILIES = (FAMILY,)

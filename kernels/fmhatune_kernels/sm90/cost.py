@@ -29,7 +29,7 @@ def _work_per_step(plan: Plan) -> Work:
     return work.capped(scores * plan.spec.softcap)
 
 
-def anatomy(plan: Plan) -> KernelCost:
+def kernel_cost(plan: Plan) -> KernelCost:
     config = plan.config
     return KernelCost(
         chip=_CHIP,
