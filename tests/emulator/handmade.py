@@ -53,6 +53,19 @@ def always(kind, body, **options):
     return found[0][0].message
 
 
+def apply(instruction, result, *operands, **options):
+    """Runs instructions whose operands are named D, then A, B and C, with a thread for each. `result` is a dtype."""
+    tensors = dict(zip("abc", operands, strict=False))
+    out = torch.zeros(len(operands[0]), dtype=result)
+    body = f".reg .b{8 * out.element_size()} D;"
+    for name, tensor in tensors.items():
+        bits = 8 * tensor.element_size()
+        body += f".reg .b{bits} {name.upper()}; {element(name, bits // 8)} ld.global.b{bits} {name.upper()}, [%d7];"
+    body += f"{instruction}; {element('out', out.element_size())} st.global.b{8 * out.element_size()} [%d7], D;"
+    assert emulator.run(launch(body, threads=len(out), out=out, **tensors), **options).findings == []
+    return out
+
+
 def wait(barrier, parity=0):
     test = f"mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity};"
     return f"{{ .reg .pred done; AGAIN: {test} @!done bra AGAIN; }}"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from emulator.handmade import clean, element, launch, words
+from emulator.handmade import always, apply, clean, element, launch, words
 from fmhatune import emulator
 
 COUNT = 512
@@ -29,19 +29,6 @@ AWKWARD = [
     2.5,
     -1.5,
 ]
-
-
-def apply(instruction, result, *operands):
-    """The instruction's operands are named D, then A, B and C. `result` is a dtype."""
-    tensors = dict(zip("abc", operands, strict=False))
-    out = torch.zeros(len(operands[0]), dtype=result)
-    body = f".reg .b{8 * out.element_size()} D;"
-    for name, tensor in tensors.items():
-        bits = 8 * tensor.element_size()
-        body += f".reg .b{bits} {name.upper()}; {element(name, bits // 8)} ld.global.b{bits} {name.upper()}, [%d7];"
-    body += f"{instruction}; {element('out', out.element_size())} st.global.b{8 * out.element_size()} [%d7], D;"
-    assert emulator.run(launch(body, threads=len(out), out=out, **tensors)).findings == []
-    return out
 
 
 def floats(seed, spread=20, awkward=True):
@@ -252,6 +239,67 @@ def test_lanes_exchange_and_diverge(instruction, expected):
     assert apply(instruction, torch.int32, torch.arange(32, dtype=torch.int32)).tolist() == list(
         map(expected, range(32))
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+def test_mixed_precision_widens_all_but_the_last_operand(name, dtype):
+    a, b, c = (floats(seed, 3, awkward=False) for seed in range(3))
+    a, b = a.to(dtype), b.to(dtype)
+    assert_same(apply(f"fma.rn.f32.{name} D, A, B, C", torch.float32, a, b, c), a.float() * b.float() + c)
+    assert_same(apply(f"add.f32.{name} D, A, B", torch.float32, a, c), a.float() + c)
+    assert_same(apply(f"sub.rn.f32.{name} D, A, B", torch.float32, a, c), a.float() - c)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)])
+def test_conversions_of_8_bit_floats(name, dtype):
+    every = torch.arange(256, dtype=torch.uint8)
+    for wide_name, wide in (("f16", torch.float16), ("bf16", torch.bfloat16)):
+        widened = apply(f"cvt.rn.{wide_name}x2.{name}x2 D, A", torch.int32, every.view(torch.int16))
+        assert_same(widened.view(wide), every.view(dtype).to(wide))
+    most = torch.finfo(dtype).max
+    high, low = floats(0, spread=16), floats(1, spread=16).half().float()  # Halves fall on ties.
+    pairs = torch.stack([low, high], 1)
+    narrowed = apply(f"cvt.rn.satfinite.{name}x2.f32 D, A, B", torch.int16, high, low)
+    assert_same(narrowed.view(dtype).float(), pairs.clamp(-most, most).to(dtype).float().flatten())
+    narrowed = apply(f"cvt.rn.satfinite.relu.{name}x2.f16x2 D, A", torch.int16, pairs.half().view(torch.int32))
+    assert_same(narrowed.view(dtype).float(), pairs.half().clamp(0, most).to(dtype).float().flatten())
+
+
+@pytest.mark.parametrize("operation", ["min", "max"])
+def test_a_warp_reduces_floats(operation):
+    values = floats(0, awkward=False).view(-1, 32)
+    values[1, 5], values[2], values[3], values[3, 9] = math.nan, math.nan, 0.0, -0.0
+    reduce = getattr(np, f"f{operation}").reduce
+
+    def emulated(modifiers):
+        return apply(f"redux.sync.{operation}{modifiers}.f32 D, A, -1", torch.float32, values.flatten()).view(-1, 32)
+
+    assert_same(emulated(""), torch.from_numpy(reduce(values.numpy(), 1, keepdims=True)).expand(-1, 32))
+    assert emulated("")[3, 0].signbit() == (operation == "min")
+    assert_same(emulated(".abs.NaN")[:, 31], getattr(values.abs(), f"a{operation}")(1))
+
+
+def test_an_indexed_branch_sends_each_lane_to_its_label():
+    cases = """TABLE: .branchtargets CASE<2>, OTHER; brx.idx A, TABLE;
+        CASE0: mov.u32 D, 10; bra END; CASE1: mov.u32 D, 11; bra END; OTHER: mov.u32 D, 12;
+        END: shfl.sync.bfly.b32 D, D, 1, 31, -1"""
+    indices = torch.arange(64, dtype=torch.int32) % 3
+    assert torch.equal(apply(cases, torch.int32, indices), indices.view(-1, 2).flip(1).flatten() + 10)
+    table = "TABLE: .branchtargets A, B; brx.idx{} %r0, TABLE; A: ret; B: ret;"
+    assert "index 2 into 2 labels" in always("bounds", "mov.u32 %r0, %t;" + table.format(""))
+    always("divergence", "and.b32 %r0, %t, 1;" + table.format(".uni"))
+    always("uninitialized", table.format(""))
+
+
+def test_atomics_on_vectors_and_halves():
+    singles, halves, before = torch.zeros(4), torch.zeros(2, dtype=torch.bfloat16), words(32)
+    body = f"""createpolicy.fractional.L2::evict_last.b64 %d0, 1.0;
+        red.global.add.L2::cache_hint.v4.f32 [%singles], {{1.0, 2.0, 3.0, 4.0}}, %d0;
+        mov.b32 %r1, 0x40003f80; atom.global.add.noftz.bf16x2 %r0, [%halves], %r1;
+        {element("before", 4)} st.global.b32 [%d7], %r0;"""
+    assert emulator.run(launch(body, singles=singles, halves=halves, before=before)).findings == []
+    assert (singles.tolist(), halves.tolist()) == ([32, 64, 96, 128], [32, 64])
+    assert sorted(before.view(torch.bfloat16).view(32, 2).tolist()) == [[n, 2 * n] for n in range(32)]
 
 
 def test_atomics_hand_out_each_ticket_once_across_ctas():

@@ -58,6 +58,22 @@ def test_a_wait_that_could_be_lapped_is_found_even_when_it_passes():
     clean(body.replace("BARRIER", "bar.sync 0;"), threads=64)
 
 
+def test_warps_that_store_the_same_value_do_not_race():
+    same, read = "st.shared.v2.b32 [%s], {7, 8};", f"ld.shared.b32 %r0, [%s]; {OUTPUT}"
+    options = {"threads": 96, "x": words(96)}
+    clean(f"{same} bar.sync 0; {read}", strict=True, **options)
+    assert options["x"].tolist() == [7] * 96
+    clean(
+        "and.b32 %r0, %t, 7; mad.lo.u32 %r0, %r0, 16, %s; stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r0], {%rank};",
+        **options,
+    )
+    always("race", "st.shared.v2.b32 [%s], {7, %warp};", **options)
+    always("race", same + read, **options)
+    # A later store must follow every one of them, and not only the last.
+    two_meet = "setp.eq.u32 %p0, %warp, 2; @%p0 ret; bar.sync 1, 64;"
+    always("race", f"{same} {two_meet} @%first st.shared.b32 [%s], 9;", **options)
+
+
 def test_a_race_is_found_whichever_warp_goes_first():
     body = "@%lead st.shared.b32 [%mine], %t;\n{}\n@!%lead ld.shared.b32 %r0, [%mine+-128];"
     message = always("race", body.format(""), threads=64)
@@ -215,12 +231,19 @@ def test_uninitialized_memory_counts_only_if_it_reaches_the_output():
     always("uninitialized", ALLOCATE + TENSOR_LOAD + OUTPUT + FREE, x=words(32))
 
 
+def test_lane_0_means_the_warps_own_lanes_unless_the_run_is_strict():
+    body, x = ALLOCATE + TENSOR_STORE + TENSOR_LOAD.replace("%r2", "%r1") + OUTPUT + FREE, words(128)
+    clean(body, threads=128, x=x)
+    assert x.tolist() == list(range(128))
+    assert "not this warp's" in always("bounds", body, strict=True, threads=128, x=x)
+
+
 def test_tensor_memory_belongs_to_its_allocation_and_its_warp():
     x = words(128)
     clean(ALLOCATE + TENSOR_STORE + TENSOR_LOAD + OUTPUT + FREE, threads=128, x=x)
     assert torch.equal(x, torch.arange(128, dtype=torch.int32))
     assert "columns 32 to 32" in always("bounds", ALLOCATE + TENSOR_STORE.replace("%r2", "%r2+32") + FREE)
-    assert "not this warp's" in always("bounds", ALLOCATE + TENSOR_STORE.replace("%r2", "%r1") + FREE, threads=64)
+    assert "not this warp's" in always("bounds", ALLOCATE + TENSOR_STORE.replace("%r2", "%r1+0x200000") + FREE)
     always("bounds", ALLOCATE + FREE + TENSOR_STORE)
     always("leak", ALLOCATE)
     always("invalid", ALLOCATE.replace("], 32", "], 48"))

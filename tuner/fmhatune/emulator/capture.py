@@ -4,15 +4,17 @@ import ctypes
 import tempfile
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from struct import pack, unpack
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fmhatune.emulator.entries import isolate_entry, parameter_sizes
 from fmhatune.emulator.launch import Buffer, Launch
+from fmhatune.emulator.tensor_map import DRIVER_TYPES, TensorMap
 from fmhatune.emulator.toolchain import cached, compile_into, cxx_compiler
 from fmhatune.errors import UsageError
 
@@ -20,7 +22,7 @@ _HOST = Path(__file__).with_name("host.c")
 
 # The numbers of DLPack's and tvm-ffi's C interfaces.
 _CUDA_DEVICE = 2
-_NONE, _INT, _BOOL, _FLOAT, _TENSOR, _ARRAY = 0, 1, 2, 3, 7, 71
+_NONE, _INT, _BOOL, _FLOAT, _ADDRESS, _TENSOR, _ARRAY = 0, 1, 2, 3, 4, 7, 71
 _TYPE_CODES = {
     **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), 0),
     **dict.fromkeys((torch.uint8, torch.uint16, torch.uint32, torch.uint64), 1),
@@ -56,12 +58,22 @@ class _Array(ctypes.Structure):
 
 
 _Launched = ctypes.CFUNCTYPE(None, c_char_p, *[POINTER(c_uint32)] * 3, c_uint64, POINTER(c_void_p))
+_EncodeMap = ctypes.CFUNCTYPE(
+    c_int32, c_void_p, c_int32, c_uint32, c_uint64, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int32] * 4
+)
 
 
 def _type_code(dtype: torch.dtype) -> int:
     if dtype not in _TYPE_CODES:
         raise UsageError(f"the emulator cannot pass a tensor of {dtype}")
     return _TYPE_CODES[dtype]
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """An argument for host code that takes a tensor's bare address. The tensor becomes a buffer, and needs a name."""
+
+    tensor: torch.Tensor
 
 
 class _Arguments:
@@ -88,6 +100,9 @@ class _Arguments:
             return _Value(_FLOAT, *unpack("q", pack("d", value)))
         if isinstance(value, tuple | list):
             return self._pointer(_ARRAY, _Array((1, _ARRAY, 0), self._pack(value), len(value), len(value)))
+        if isinstance(value, Pointer):
+            self._value(value.tensor)
+            return _Value(_ADDRESS, value.tensor.data_ptr())
         if not isinstance(value, torch.Tensor) or value.device.type != "cpu":
             raise UsageError(
                 f"the emulator takes CPU tensors, numbers, tuples and None, not this {type(value).__name__}"
@@ -114,24 +129,40 @@ def _host(code: bytes) -> ctypes.CDLL:
     return host
 
 
-class _RawLaunch(NamedTuple):
-    """A launch as the host code gives it to CUDA. `params` points into the host code's stack."""
+class _Driver:
+    """Answers the calls that host.c passes on. An exception cannot cross the host code, so `errors` keeps them."""
 
-    kernel: bytes
-    grid: Any
-    block: Any
-    cluster: Any
-    smem: int
-    params: Any
+    def __init__(self, module: str, buffers: tuple[Buffer, ...]) -> None:
+        self._module, self._buffers = module, buffers
+        self.launches: list[Launch] = []
+        self.errors: list[UsageError] = []
 
-    def complete(self, module: str, buffers: tuple[Buffer, ...]) -> Launch | None:
-        """The launch with its own PTX and a copy of its parameters, or None if the module lacks its kernel."""
-        ptx = isolate_entry(module, self.kernel.decode(errors="replace"))
+    def launch(self, kernel: bytes, grid: Any, block: Any, cluster: Any, smem: int, params: Any) -> None:
+        name = kernel.decode(errors="replace")
+        ptx = isolate_entry(self._module, name)
         if ptx is None:
-            return None
-        params = tuple(ctypes.string_at(self.params[n], size) for n, size in enumerate(parameter_sizes(ptx)))
-        grid, block, cluster = (tuple(sizes[:3]) for sizes in (self.grid, self.block, self.cluster))
-        return Launch(ptx, grid, block, cluster, self.smem, params, buffers)
+            self.errors.append(UsageError(f"kernel.o launches {name}, which kernel.ptx does not hold"))
+            return
+        values = tuple(ctypes.string_at(params[n], size) for n, size in enumerate(parameter_sizes(ptx)))
+        grid, block, cluster = (tuple(sizes[:3]) for sizes in (grid, block, cluster))
+        self.launches.append(Launch(ptx, grid, block, cluster, smem, values, self._buffers))
+
+    def encode_map(self, packed: int, element_type: int, rank: int, address: int, *layout: Any) -> int:
+        sizes, strides, box, element_strides, interleave, swizzle, _promotion, fill = layout
+        try:
+            if interleave or fill or set(element_strides[:rank]) - {1} or element_type not in DRIVER_TYPES:
+                raise UsageError(
+                    "a tensor map with interleaving, NaN fill, element strides or this type is not emulated"
+                )
+            made = TensorMap(
+                address, DRIVER_TYPES[element_type], sizes[:rank], strides[: rank - 1], box[:rank], swizzle
+            )
+            content = made.pack()
+        except UsageError as error:
+            self.errors.append(error)
+            return 1
+        ctypes.memmove(packed, content, len(content))
+        return 0
 
 
 def capture_all(folder: Path, arguments: Sequence[Any], names: Sequence[str]) -> list[Launch]:
@@ -149,17 +180,14 @@ def capture_all(folder: Path, arguments: Sequence[Any], names: Sequence[str]) ->
     if len(names) != len(packed.tensors) or len(set(names)) != len(names):
         raise UsageError(f"{len(packed.tensors)} tensors need as many distinct names, not {list(names)}")
     buffers = tuple(Buffer(name, tensor.data_ptr(), tensor) for name, tensor in zip(names, packed.tensors, strict=True))
-    launches: list[Launch | None] = []
-
-    def launched(*fields: Any) -> None:
-        launches.append(_RawLaunch(*fields).complete(module, buffers))
-
-    refusal = _host(code).call_host(packed.packed, len(arguments), _Launched(launched))
+    driver = _Driver(module, buffers)
+    callbacks = _Launched(driver.launch), _EncodeMap(driver.encode_map)
+    refusal = _host(code).call_host(packed.packed, len(arguments), *callbacks)
+    if driver.errors:
+        raise driver.errors[0]
     if refusal is not None:
         raise UsageError(f"the kernel refuses its arguments: {' '.join(refusal.decode(errors='replace').split())}")
-    if None in launches:
-        raise UsageError(f"kernel.o in {folder} launches a kernel that kernel.ptx does not hold")
-    return [launch for launch in launches if launch]
+    return driver.launches
 
 
 def capture(folder: Path, arguments: Sequence[Any], names: Sequence[str]) -> Launch:

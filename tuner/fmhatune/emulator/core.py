@@ -62,6 +62,7 @@ class _Request(ctypes.Structure):
         ("step_limit", c_uint64),
         ("counts", c_void_p),
         ("strict", c_uint64),
+        ("fuses", c_uint64),
         ("interrupted", _Interrupted),
     )
 
@@ -138,7 +139,14 @@ def _watch_signals(raised: list[BaseException]) -> Iterator[bool]:
 
 
 def call_core(
-    entry: str, launch: Launch, *more: object, seed: int = 0, step_limit: int = 0, counts: int = 0, strict: bool = False
+    entry: str,
+    launch: Launch,
+    *more: object,
+    seed: int = 0,
+    step_limit: int = 0,
+    counts: int = 0,
+    strict: bool = False,
+    fuse: bool = False,
 ) -> list[Finding]:
     """Calls a function of native/api.cpp on a launch, with `more` arguments. `counts` is an address."""
     findings: list[Finding] = []
@@ -157,7 +165,7 @@ def call_core(
     request = _Request(
         *(ptx, len(ptx), tuple(launch.grid), tuple(launch.block), tuple(launch.cluster), launch.smem),
         *(b"".join(launch.params), sizes, len(sizes), buffers, len(buffers)),
-        *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict, _Interrupted(watcher.__next__)),
+        *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict, fuse, _Interrupted(watcher.__next__)),
     )
     library()[entry](ctypes.byref(request), _Report(report), *more)
     if raised:
@@ -173,15 +181,26 @@ def validate(launch: Launch) -> None:
     call_core("emulate", launch)
 
 
-def run(launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: bool = False) -> Outcome:
+def fuses(seed: int) -> bool:
+    """Whether a seed fuses multiplications with additions. Seeds 0 to 2 do, as ptxas mostly does; 3 to 5 do not."""
+    return seed % 6 < 3
+
+
+def run(
+    launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: bool = False, fuse: bool | None = None
+) -> Outcome:
     """Runs the kernel, changing the launch's buffers in place.
 
     The seed fixes the order of warps and when asynchronous work finishes: at random if `seed % 3` is 0, as late as it
     can if 1, and at once if 2. `step_limit` bounds the work of each cluster, in warp instructions or their like.
     `strict` demands the fences and waits that the manual asks for and flash-attn-4 does without.
+    `fuse` makes a multiplication and an addition one FMA where PTX allows it. By default the seed decides that too.
     """
     if step_limit < 1:
         raise UsageError(f"the step limit must be positive, not {step_limit}")
     counts = blank_counts(launch)
-    findings = call_core("emulate", launch, seed=seed, step_limit=step_limit, counts=counts.ctypes.data, strict=strict)
+    fuse = fuses(seed) if fuse is None else fuse
+    findings = call_core(
+        "emulate", launch, seed=seed, step_limit=step_limit, counts=counts.ctypes.data, strict=strict, fuse=fuse
+    )
     return Outcome(findings, Counts(*np.moveaxis(counts, 2, 0)))

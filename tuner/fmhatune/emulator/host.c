@@ -22,17 +22,32 @@ struct Config {
 typedef void (*Launched)(const char* kernel, const uint32_t* grid, const uint32_t* block, const uint32_t* cluster,
                          uint64_t shared, void** params);
 
+/* Packs a tensor map from the arguments of cuTensorMapEncodeTiled. Gives nonzero if they are wrong. */
+typedef int (*EncodeMap)(void* map, int type, uint32_t rank, void* address, const uint64_t* sizes,
+                         const uint64_t* strides, const uint32_t* box, const uint32_t* element_strides, int interleave,
+                         int swizzle, int promotion, int fill);
+
 static _Thread_local Launched launched;
+static _Thread_local EncodeMap encode_map;
 static _Thread_local char error[1024];
 
 extern int __tvm_ffi_fwd(void* handle, const void* arguments, int32_t count, void* result);
 
 /* Calls the kernel's host code. Gives null, or why it refused its arguments. */
-EXPORT const char* call_host(const void* arguments, int32_t count, Launched on_launch) {
+EXPORT const char* call_host(const void* arguments, int32_t count, Launched on_launch, EncodeMap on_encode) {
   uint64_t result[2] = {0, 0};
   launched = on_launch;
+  encode_map = on_encode;
   error[0] = 0;
-  return __tvm_ffi_fwd(0, arguments, count, result) ? error : 0;
+  int status = __tvm_ffi_fwd(0, arguments, count, result);
+  return status || error[0] ? error : 0;
+}
+
+int _cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, const uint64_t* sizes,
+                            const uint64_t* strides, const uint32_t* box, const uint32_t* element_strides,
+                            int interleave, int swizzle, int promotion, int fill) {
+  return encode_map(map, type, rank, address, sizes, strides, box, element_strides, interleave, swizzle, promotion,
+                    fill);
 }
 
 int _cudaLaunchKernelEx(const struct Config* config, const char* kernel, void** params) {
@@ -70,6 +85,11 @@ void CuteDSLRT_TVMFFISetRaisedCudaError(int code) {
   snprintf(error, sizeof error, "the host code gave CUDA error %d", code);
 }
 void CuteDSLRT_TVMFFISetRaisedCudaLaunchError(int code) { CuteDSLRT_TVMFFISetRaisedCudaError(code); }
+
+/* The real one ends the process. */
+void cuda_dialect_assert_success(int code) {
+  if (code) CuteDSLRT_TVMFFISetRaisedCudaError(code);
+}
 
 int _cudaDeviceGetAttribute(int* value, int attribute, int device) {
   *value = attribute == SHARED_MEMORY_OPT_IN ? 232448 : 0;

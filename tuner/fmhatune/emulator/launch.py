@@ -33,6 +33,13 @@ class Launch:
         return {buffer.name: buffer.tensor for buffer in self.buffers}[name]
 
 
+def aligned_bytes(size: int, alignment: int) -> torch.Tensor:
+    """Zeros whose address is a multiple of `alignment`, which may be more than torch's allocator gives."""
+    memory = torch.zeros(size + alignment, dtype=torch.uint8)
+    start = -memory.data_ptr() % alignment
+    return memory[start : start + size]
+
+
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """The elements from a view's first to its last, with all that lies between."""
     if 0 in shape:

@@ -22,7 +22,10 @@ _STATUS: dict[str, Status] = {
 
 
 class EmulatedKernel:
-    """The kernel in an artifact's folder. Each launch takes the next seed, so runs order their warps differently."""
+    """The kernel in an artifact's folder. Each launch takes the next seed, so runs order their warps differently.
+
+    A real binary fuses its multiplications and additions in one way only, so the first seed decides that for them all.
+    """
 
     sm_count = SM_COUNT
 
@@ -48,7 +51,8 @@ class EmulatedKernel:
 
     def _run(self, launches: Sequence[emulator.Launch]) -> None:
         for launch in launches:
-            outcome = emulator.run(launch, seed=self._seed + len(self.outcomes), strict=self._strict)
+            seed = self._seed + len(self.outcomes)
+            outcome = emulator.run(launch, seed, strict=self._strict, fuse=emulator.fuses(self._seed))
             self.outcomes.append(outcome)
             for finding in outcome.findings:
                 raise Fault(_STATUS.get(finding.kind, "wrong"), f"{finding.kind}: {finding.message}")

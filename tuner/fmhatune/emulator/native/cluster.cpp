@@ -69,7 +69,7 @@ Cta& Cta::peer() {
 }
 
 SharedPlace Cta::locate(Space space, u64 address, u32 size, u32 alignment) {
-  if (space == Space::Generic && (address ^ window(Space::Shared)) >> 32)
+  if (space == Space::Generic && !in_window(address, Space::Shared))
     fault("bounds", "the generic address ", Hex{address}, " is not in shared memory");
   u32 owner = u32(address) >> RANK_SHIFT;
   u32 offset = field(address, 0, RANK_SHIFT);

@@ -323,8 +323,18 @@ AddressOperand Decoder::address() {
   return address(brackets.items[0]);
 }
 
-u32 Decoder::label() {
+u32 Decoder::label() { return find_label(operand().text); }
+
+vector<u32> Decoder::label_table() {
   string_view name = operand().text;
+  auto found = program.module.label_tables.find(name);
+  if (found == program.module.label_tables.end()) malformed(cat("there is no .branchtargets named ", name));
+  vector<u32> targets;
+  for (const string& label : found->second) targets.push_back(find_label(label));
+  return targets;
+}
+
+u32 Decoder::find_label(string_view name) const {
   for (u32 scope = statement->scope; scope != NONE; scope = program.module.scopes[scope].parent) {
     const auto& labels = program.module.scopes[scope].labels;
     if (auto found = labels.find(name); found != labels.end()) return found->second;
@@ -344,9 +354,9 @@ void Decoder::aligned() {
 }
 
 void Decoder::dispatch() {
-  for (auto family :
-       {decode_move, decode_float, decode_integer, decode_convert, decode_control, decode_warp, decode_memory,
-        decode_barrier, decode_mbarrier, decode_copy, decode_launch_control, decode_wgmma, decode_tensor_memory}) {
+  for (auto family : {decode_move, decode_float, decode_integer, decode_convert, decode_control, decode_warp,
+                      decode_memory, decode_barrier, decode_mbarrier, decode_copy, decode_launch_control,
+                      decode_tensor_map, decode_warp_mma, decode_wgmma, decode_tensor_memory}) {
     if (!family(*this)) continue;
     if (!modifiers.empty()) throw Unsupported{cat("the modifier .", modifiers[0])};
     return require(!operands_left(), "this number of operands");
@@ -407,6 +417,7 @@ Program decode(string_view text) {
   end.opcode = "exit";
   for (Inst& inst : program.code)
     for (u32& target : inst.targets) target = starts[target];
+  find_fusions(program);
   return program;
 }
 

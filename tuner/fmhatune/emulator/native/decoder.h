@@ -36,6 +36,7 @@ class Decoder {
   int pick(std::initializer_list<string_view> choices);  // The index of the one taken, or -1.
   void need(string_view modifier);
   string_view take_prefixed(string_view prefix);  // The rest of a modifier that starts so, or nothing.
+  bool ends_with(string_view modifier) const { return !modifiers.empty() && modifiers.back() == modifier; }
   Type type();
   Type last_type() const;  // Without taking it.
   Space space();
@@ -60,6 +61,7 @@ class Decoder {
   AddressOperand address(const Operand& base);
   AddressOperand address();
   u32 label();
+  vector<u32> label_table();  // The labels of a .branchtargets directive.
   void member_mask();
   void aligned();
 
@@ -86,6 +88,7 @@ class Decoder {
   Register find_register(string_view name);
   u32 named_value(const Operand& operand);
   u32 negation(u32 slot);
+  u32 find_label(string_view name) const;
 };
 
 // The instruction families. Each gives false if the mnemonic, or its type, is another family's.
@@ -100,14 +103,25 @@ bool decode_barrier(Decoder&);
 bool decode_mbarrier(Decoder&);
 bool decode_copy(Decoder&);
 bool decode_launch_control(Decoder&);
+bool decode_tensor_map(Decoder&);
+bool decode_warp_mma(Decoder&);
 bool decode_wgmma(Decoder&);
 bool decode_tensor_memory(Decoder&);
+// Forms whose mnemonic belongs to one of the families above.
+void decode_bulk_copy(Decoder&, bool reduces);
+void decode_cluster_copy(Decoder&, bool reduces);
+void decode_async_store(Decoder&);
+void decode_tensor_map_fence(Decoder&);
 void decode_tensor_mma(Decoder&);
 void decode_tensor_commit(Decoder&);
 
-enum UnsupportedArg { Reason };  // An index into Program::unsupported.
+void find_fusions(Program& program);
+// The kernel of the FMA that can take an addition's place.
+void (*fused_kernel(const Inst& add, bool negates_product, bool negates_addend))();
 
-void run_branch(Warp&, const Inst&, u32);
+enum CopyAddress { SharedSide, GlobalSide, BarrierSide };  // The order of a copy's addresses in its Inst.
+enum UnsupportedArg { Reason };                            // An index into Program::unsupported.
+
 void run_exit(Warp&, const Inst&, u32);
 void run_unsupported(Warp&, const Inst&, u32);
 void run_negation(Warp&, const Inst&, u32);

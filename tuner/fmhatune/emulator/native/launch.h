@@ -1,8 +1,6 @@
 // One launch: its shape, its global memory and what has been found so far.
 #pragma once
 
-#include <optional>
-
 #include "program.h"
 
 using Dim3 = std::array<u32, 3>;
@@ -36,6 +34,7 @@ struct Request {
   u64 buffer_count, seed, step_limit;
   u64* counts;  // CTAs x warps x UNITS. If null, the launch is only validated.
   u64 strict;   // Whether the fences and waits are needed that the manual asks for and the hardware seems not to.
+  u64 fuses;    // Whether multiplications are fused with additions wherever PTX allows it.
   bool (*interrupted)();
 };
 

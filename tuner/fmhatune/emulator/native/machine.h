@@ -22,6 +22,8 @@ inline u64 window(Space space) {
   }
 }
 
+inline bool in_window(u64 address, Space space) { return (address ^ window(space)) >> 32 == 0; }
+
 // An operation that has been issued and has yet to happen.
 struct Pending {
   Epoch by;
@@ -145,6 +147,7 @@ struct Warp {
 
   Warp(Cta& cta, u32 index, Lanes* regs, Mark* marks, u64* counts);
   string name() const;
+  void report(const char* kind, const Inst& inst, const string& what) const;  // A finding after which the run goes on.
   bool can_run();
   void run_slice();
 
@@ -270,6 +273,12 @@ struct Cluster {
   vector<Pending> unordered;
   vector<Epoch> undefined_reads;
   std::unordered_map<const u8*, Clock> flags;  // What has been released through each word of memory.
+
+  struct MapEdit {
+    Epoch by;
+    bool released;
+  };
+  std::map<u64, MapEdit> edited_maps;  // The tensor maps in global memory whose edits no fence has acquired yet.
 
   Cluster(Launch& launch, Storage& storage, u64 number);
   void run();

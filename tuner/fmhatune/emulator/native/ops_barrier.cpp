@@ -24,8 +24,10 @@ void run_named_barrier(Warp& warp, const Inst& inst, u32 lanes) {
     fault("barrier", "named barrier ", id, " is given ", threads(count), " threads while others wait on it for ",
           threads(round->expected));
   }
-  if (!inst.arg[Waits] && round->passed >> warp.index & 1)
-    fault("barrier", "the warp arrives at named barrier ", id, " again before its last arrival has been met");
+  // The run goes on, and counts both arrivals: a kernel that never waits on the barrier again still comes out right.
+  if (!inst.arg[Waits] && round->passed >> warp.index & 1 && warp.cluster.launch.is_new(&inst, nullptr))
+    warp.report("barrier", inst,
+                cat("the warp arrives at named barrier ", id, " again before its last arrival has been met"));
   round->passed |= u32(!inst.arg[Waits]) << warp.index;
   round->expected = count;
   round->arrived += WARP;
@@ -96,6 +98,7 @@ void run_proxy_fence(Warp& warp, const Inst&, u32) {
 void decode_fence(Decoder& d) {
   d.inst.run = run_fence;
   if (d.take("proxy")) {
+    if (d.take("tensormap::generic")) return decode_tensor_map_fence(d);
     d.need("async");
     Space space = d.space();
     if (space != Space::Global) d.inst.run = run_proxy_fence;

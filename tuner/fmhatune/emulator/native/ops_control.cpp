@@ -13,6 +13,50 @@ void run_trap(Warp&, const Inst&, u32) { fault("trap", "the kernel traps"); }
 
 void run_hint(Warp&, const Inst&, u32) {}
 
+// Sends lanes of the running path to a place in the code. If they are not all of it, they become a path of their own.
+void jump(Warp& warp, const Inst& inst, u32 lanes, u32 target) {
+  if (lanes == warp.path.lanes) {
+    warp.path.pc = target;
+    return;
+  }
+  if (inst.arg[DeclaredUniform])
+    fault("divergence", "only lanes ", Hex{lanes}, " take a branch that is declared uniform");
+  warp.path.lanes &= ~lanes;
+  warp.parked.push_back({target, lanes, false, nullptr});
+}
+
+void run_branch(Warp& warp, const Inst& inst, u32 lanes) { jump(warp, inst, lanes, inst.targets[0]); }
+
+void run_indexed_branch(Warp& warp, const Inst& inst, u32 lanes) {
+  const Lanes& indices = warp.regs[inst.in[0]];
+  if (u32 undefined = warp.undefined(inst.in[0]) & lanes)
+    fault("uninitialized", "lane ", first_lane(undefined), "'s index comes from nothing that was written");
+  while (lanes) {
+    u32 index = indices[first_lane(lanes)];
+    if (index >= inst.targets.size())
+      fault("bounds", "lane ", first_lane(lanes), " has the index ", index, " into ", inst.targets.size(), " labels");
+    u32 alike = 0;
+    for (u32 lane : Bits{lanes}) alike |= u32(indices[lane] == index) << lane;
+    jump(warp, inst, alike, inst.targets[index]);
+    lanes &= ~alike;
+  }
+}
+
+// A cache policy changes no result, so any value will do for one.
+void run_create_policy(Warp& warp, const Inst& inst, u32 lanes) {
+  for (u32 slot : inst.writes) warp.fill(slot, 0, 0, lanes);
+}
+
+void decode_create_policy(Decoder& d) {
+  d.need("fractional");
+  d.require(d.pick({"L2::evict_last", "L2::evict_normal", "L2::evict_first", "L2::evict_unchanged"}) >= 0);
+  d.pick({"L2::evict_first", "L2::evict_unchanged"});
+  d.need("b64");
+  d.dest(B64);
+  if (d.operands_left()) d.source(F32);
+  d.inst.run = run_create_policy;
+}
+
 void run_set_register_limit(Warp& warp, const Inst& inst, u32) {
   u32 wanted = inst.arg[WantedRegisters];
   u32 held = warp.register_limit;
@@ -56,17 +100,6 @@ bool decode_hint(Decoder& d) {
 
 }  // namespace
 
-void run_branch(Warp& warp, const Inst& inst, u32 lanes) {
-  if (lanes == warp.path.lanes) {
-    warp.path.pc = inst.targets[0];
-    return;
-  }
-  if (inst.arg[DeclaredUniform])
-    fault("divergence", "only lanes ", Hex{lanes}, " take a branch that is declared uniform");
-  warp.path.lanes &= ~lanes;
-  warp.parked.push_back({inst.targets[0], lanes, false, nullptr});
-}
-
 void run_exit(Warp& warp, const Inst&, u32 lanes) {
   warp.path.lanes &= ~lanes;
   warp.alive &= ~lanes;
@@ -102,6 +135,14 @@ bool decode_control(Decoder& d) {
     inst.arg[DeclaredUniform] = d.take("uni");
     inst.targets = {d.label()};
     inst.run = run_branch;
+  } else if (d.mnemonic == "brx") {
+    d.need("idx");
+    inst.arg[DeclaredUniform] = d.take("uni");
+    d.source(B32);
+    inst.targets = d.label_table();
+    inst.run = run_indexed_branch;
+  } else if (d.mnemonic == "createpolicy") {
+    decode_create_policy(d);
   } else if (d.mnemonic == "ret" || d.mnemonic == "exit") {
     d.take("uni");
     inst.run = run_exit;

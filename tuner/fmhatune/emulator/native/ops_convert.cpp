@@ -1,4 +1,4 @@
-// cvt between integers, f32, f16 and bf16.
+// cvt between integers, f32, f16, bf16 and the 8-bit floats.
 #include "half.h"
 #include "lanewise.h"
 
@@ -109,10 +109,44 @@ bool decode_common_conversion(Decoder& d, Type to, Type from) {
                                    : lanewise(d, [](u32 a) -> u64 { return a; });
 }
 
+enum Fp8Mode { IsE4m3 = 1, HalvesAreBFloat = 2, Fp8Relu = 4 };
+
+inline float clamped_for_fp8(float value, u32 mode) { return mode & Fp8Relu && value <= 0 ? 0.0f : value; }
+
+u16 pack_fp8(float high, float low, u32 mode) {
+  return to_fp8(clamped_for_fp8(high, mode), mode & IsE4m3) << 8 | to_fp8(clamped_for_fp8(low, mode), mode & IsE4m3);
+}
+
+// Converts a pair of 8-bit floats to a pair of 16-bit ones, or makes one from those or from two f32.
+bool decode_fp8_conversion(Decoder& d, bool widens, bool e4m3) {
+  Type wide = d.type();
+  bool halves = wide.bits == 32 && wide.count == 2;
+  d.require(halves || (wide == F32 && !widens), "this pair of types");
+  d.need("rn");
+  u32 mode = e4m3 * IsE4m3 | (wide.kind == Type::BFloat) * HalvesAreBFloat;
+  if (d.take("relu")) mode |= Fp8Relu;
+  auto widen = [](u16 pair, Mode mode) -> u32 {
+    float high = clamped_for_fp8(from_fp8(pair >> 8, mode & u32(IsE4m3)), mode);
+    float low = clamped_for_fp8(from_fp8(pair & 0xff, mode & u32(IsE4m3)), mode);
+    bool bfloat = mode & u32(HalvesAreBFloat);
+    return to_half(high, bfloat) << 16 | to_half(low, bfloat);
+  };
+  auto narrow_halves = [](u32 pair, Mode mode) {
+    bool bfloat = mode & u32(HalvesAreBFloat);
+    return pack_fp8(from_half(pair >> 16, bfloat), from_half(pair & 0xffff, bfloat), mode);
+  };
+  if (widens) return lanewise(d, widen, mode);
+  d.need("satfinite");
+  if (halves) return lanewise(d, narrow_halves, mode);
+  return lanewise(d, [](float high, float low, Mode mode) { return pack_fp8(high, low, mode); }, mode);
+}
+
 }  // namespace
 
 bool decode_convert(Decoder& d) {
   if (d.mnemonic != "cvt") return false;
+  bool from_8_bits = d.ends_with("e4m3x2") || d.ends_with("e5m2x2");
+  if (int format = d.pick({"e5m2x2", "e4m3x2"}); format >= 0) return decode_fp8_conversion(d, from_8_bits, format);
   Type to = d.type();
   Type from = d.type();
   for (Type type : {to, from}) d.require(type != PRED && type.bits <= (type.integer() ? 64u : 32u), "this type");

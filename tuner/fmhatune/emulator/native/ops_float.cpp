@@ -7,10 +7,8 @@
 namespace {
 
 using FloatKernel = void (*)(Lanes& __restrict, const Lanes&, const Lanes&, const Lanes&);
-enum FloatArg { Rounding, FlushToZero, Clamp, Elements, IsBFloat };
+enum FloatArg { Rounding, FlushToZero, Clamp, Elements, IsBFloat, NarrowOperands };
 enum Clamping { Unclamped, ToUnit, ToPositive };
-
-constexpr u32 CANONICAL_NAN = 0x7fffffff;
 
 template <class F>
 FloatKernel float_kernel(F) {
@@ -42,45 +40,64 @@ inline float power_of_two(float x) {
   return x != x ? x : value;
 }
 
-// The maximum as PTX has it: a NaN loses to a number, and -0 is less than +0.
-inline float larger(float a, float b) {
-  float tie = bit_cast<float>(bit_cast<u32>(a) & bit_cast<u32>(b));
-  return a == b ? tie : (a > b) | (b != b) ? a : b;
-}
-inline float smaller(float a, float b) { return -larger(-a, -b); }
 inline bool any_nan(float a, float b, float c) { return (a != a) | (b != b) | (c != c); }
 
-void apply_kernel(const Inst& inst, Lanes& to, const Lanes& a, const Lanes& b, const Lanes& c) {
+// What makes one slot of a result: a kernel, and the slots that it reads.
+struct FloatStep {
+  void (*kernel)();
+  size_t count;
+  u32 in[3];
+};
+
+// Gives the step for one slot of an instruction's result. In a run that fuses, a multiplication first keeps its
+// factors, and the addition that it feeds becomes an FMA of them.
+inline FloatStep begin_step(Warp& warp, const Inst& inst, u32 slot, u32 lanes) {
+  FloatStep step{inst.kernel, inst.in.size(), {}};
+  for (size_t n = 0; n < step.count; n++) step.in[n] = inst.in[n] + slot;
+  if (!warp.cluster.launch.request.fuses) return step;
+  if (u32 kept = inst.fusion.kept_factors[slot]; kept != NONE)
+    for (u32 n = 0; n < 2; n++) warp.put(kept + n, warp.regs[step.in[n]], warp.undefined(step.in[n]), lanes);
+  const auto& fused = inst.fusion.fused[slot];
+  return fused.kernel ? FloatStep{fused.kernel, 3, {fused.in[0], fused.in[1], fused.in[2]}} : step;
+}
+
+void apply_kernel(const Inst& inst, const FloatStep& step, Lanes& to, const Lanes& a, const Lanes& b, const Lanes& c) {
   if (inst.arg[Rounding] != FE_TONEAREST) fesetround(inst.arg[Rounding]);
-  reinterpret_cast<FloatKernel>(inst.kernel)(to, a, b, c);
+  reinterpret_cast<FloatKernel>(step.kernel)(to, a, b, c);
   if (inst.arg[Rounding] != FE_TONEAREST) fesetround(FE_TONEAREST);
   if (inst.arg[Clamp] == ToUnit) map_floats(to, to, saturated);
   if (inst.arg[Clamp] == ToPositive) map_floats(to, to, [](float x) { return x < 0 ? 0.0f : x; });
 }
 
-// Runs an f32 or f32x2 operation. Every kernel takes three operands, so one that has fewer repeats its last.
+// Runs an operation whose result is f32 or f32x2. Every kernel takes three operands, so one that has fewer repeats its
+// last.
 void run_single(Warp& warp, const Inst& inst, u32 lanes) {
-  size_t count = inst.in.size();
   for (u32 element = 0; element < inst.arg[Elements]; element++) {
+    FloatStep step = begin_step(warp, inst, element, lanes);
     Lanes result, copies[3];
     const Lanes* from[3] = {};
     u32 undefined = 0;
-    for (size_t n = 0; n < count; n++) {
-      from[n] = warp.regs + inst.in[n] + element;
-      undefined |= warp.undefined(inst.in[n] + element);
-      if (inst.arg[FlushToZero]) {
+    for (size_t n = 0; n < step.count; n++) {
+      from[n] = warp.regs + step.in[n];
+      undefined |= warp.undefined(step.in[n]);
+      if (n < inst.arg[NarrowOperands]) {
+        for (u32 lane = 0; lane < WARP; lane++)
+          copies[n][lane] = bit_cast<u32>(from_half((*from[n])[lane] & 0xffff, inst.arg[IsBFloat]));
+        from[n] = copies + n;
+      } else if (inst.arg[FlushToZero]) {
         map_floats(copies[n], *from[n], flushed);
         from[n] = copies + n;
       }
     }
-    apply_kernel(inst, result, *from[0], *from[count > 1], *from[count - 1]);
+    apply_kernel(inst, step, result, *from[0], *from[step.count > 1], *from[step.count - 1]);
     if (inst.arg[FlushToZero]) map_floats(result, result, flushed);
     warp.put(inst.out[0] + element, result, undefined, lanes);
   }
 }
 
 void run_half(Warp& warp, const Inst& inst, u32 lanes) {
-  size_t count = inst.in.size();
+  FloatStep step = begin_step(warp, inst, 0, lanes);
+  size_t count = step.count;
   bool bfloat = inst.arg[IsBFloat];
   u32 exponent = !inst.arg[FlushToZero] ? ALL : bfloat ? 0x7f80 : 0x7c00;
   auto flush = [=](u32 bits) { return bits & exponent ? bits : bits & 0x8000; };
@@ -89,14 +106,14 @@ void run_half(Warp& warp, const Inst& inst, u32 lanes) {
     Lanes result, from[3];
     for (size_t n = 0; n < count; n++) {
       for (u32 lane = 0; lane < WARP; lane++) {
-        u32 bits = flush(warp.regs[inst.in[n]][lane] >> 16 * element & 0xffff);
-        from[n][lane] = bit_cast<u32>(bfloat ? from_bf16(bits) : from_f16(bits));
+        u32 bits = flush(warp.regs[step.in[n]][lane] >> 16 * element & 0xffff);
+        from[n][lane] = bit_cast<u32>(from_half(bits, bfloat));
       }
     }
-    apply_kernel(inst, result, from[0], from[count > 1], from[count - 1]);
+    apply_kernel(inst, step, result, from[0], from[count > 1], from[count - 1]);
     for (u32 lane = 0; lane < WARP; lane++) {
       float value = bit_cast<float>(result[lane]);
-      packed[lane] |= flush(bfloat ? to_bf16(value) : to_f16(value)) << 16 * element;
+      packed[lane] |= flush(to_half(value, bfloat)) << 16 * element;
     }
   }
   put_result(warp, inst, &packed, lanes);
@@ -157,7 +174,30 @@ FloatOperation float_operation(Decoder& d, bool half) {
   return {1, name == "sin" ? KERNEL(std::sin(a)) : KERNEL(std::cos(a)), Special};
 }
 
+template <int PRODUCT_SIGN, int ADDEND_SIGN>
+FloatKernel signed_fma(bool half) {
+  return half ? KERNEL(fused_for_half(PRODUCT_SIGN * a, b, ADDEND_SIGN * c))
+              : KERNEL(std::fma(PRODUCT_SIGN * a, b, ADDEND_SIGN * c));
+}
+
 #undef KERNEL
+
+// A multiplication and an addition may be fused only if neither names its rounding.
+Fusion::Role fusion_role(const Decoder& d, bool names_rounding) {
+  if (d.mnemonic == "neg") return Fusion::Negate;
+  if (names_rounding || d.inst.arg[NarrowOperands]) return Fusion::None;
+  if (d.mnemonic == "mul" && d.inst.arg[Clamp] == Unclamped) return Fusion::Multiply;
+  if (d.mnemonic == "add") return Fusion::Add;
+  return d.mnemonic == "sub" ? Fusion::Subtract : Fusion::None;
+}
+
+// In add, sub and fma of mixed precision, such as fma.rn.f32.bf16, all operands but the last are 16-bit floats.
+Type decode_narrow_operands(Decoder& d, u32 operands) {
+  Type narrow = d.type();
+  d.require(narrow.bits == 16 && (d.mnemonic == "add" || d.mnemonic == "sub" || d.mnemonic == "fma"), "this type");
+  d.inst.arg[NarrowOperands] = operands - 1;
+  return narrow;
+}
 
 bool decode_float_test(Decoder& d) {
   d.need("f32");
@@ -185,6 +225,13 @@ bool decode_float_test(Decoder& d) {
 
 }  // namespace
 
+void (*fused_kernel(const Inst& add, bool negates_product, bool negates_addend))() {
+  auto with_positive_product = negates_addend ? signed_fma<1, -1> : signed_fma<1, 1>;
+  auto with_negative_product = negates_addend ? signed_fma<-1, -1> : signed_fma<-1, 1>;
+  FloatKernel kernel = (negates_product ? with_negative_product : with_positive_product)(add.run == run_half);
+  return reinterpret_cast<void (*)()>(kernel);
+}
+
 bool decode_float(Decoder& d) {
   static const std::set<string_view> NAMES = {"add", "sub",   "mul",      "fma", "mad", "min",  "max",
                                               "neg", "abs",   "copysign", "div", "rcp", "sqrt", "ex2",
@@ -195,21 +242,26 @@ bool decode_float(Decoder& d) {
   bool half = type.kind != Type::Float;
   d.require(half || type.bits == 32 * type.count, "f64 arithmetic");
   FloatOperation operation = float_operation(d, half);
-  int rounding = std::max(d.pick({"rn", "rz", "rm", "rp"}), 0);
+  Type narrow = type;
+  if (type == F32 && !d.last_type().integer()) narrow = decode_narrow_operands(d, operation.operands);
+  int named_rounding = d.pick({"rn", "rz", "rm", "rp"});
+  int rounding = std::max(named_rounding, 0);
   d.require(!half || rounding == 0, "this rounding");
   Inst& inst = d.inst;
   inst.arg[Rounding] = std::array{FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD}[rounding];
-  inst.arg[FlushToZero] = d.take("ftz");
+  inst.arg[FlushToZero] = !inst.arg[NarrowOperands] && d.take("ftz");
   if (d.take("sat"))
     inst.arg[Clamp] = ToUnit;
   else if (half && d.take("relu"))
     inst.arg[Clamp] = ToPositive;
   inst.arg[Elements] = type.count;
-  inst.arg[IsBFloat] = type.kind == Type::BFloat;
+  inst.arg[IsBFloat] = narrow.kind == Type::BFloat;
+  inst.fusion.role = fusion_role(d, named_rounding >= 0);
+  inst.fusion.format = type.kind << 2 | (half && type.count == 2) << 1 | inst.arg[FlushToZero];
   inst.kernel = reinterpret_cast<void (*)()>(operation.kernel);
   inst.unit = operation.unit;
   inst.run = half ? run_half : run_single;
   d.dest(type);
-  for (u32 n = 0; n < operation.operands; n++) d.source(type);
+  for (u32 n = 0; n < operation.operands; n++) d.source(n < inst.arg[NarrowOperands] ? narrow : type);
   return true;
 }

@@ -5,10 +5,16 @@
 namespace {
 
 enum TryCancelArg { TellsEveryCta };
-enum QueryCancelArg { FirstWord };
+enum QueryCancelArg { FirstQuery };
 
-// The response is opaque to a kernel. Here it is the first CTA's index, then whether there was one.
-constexpr u32 CANCELLED_WORD = 3;
+enum Query { FirstCtaX, FirstCtaY, FirstCtaZ, IsCancelled };
+
+// The manual calls the response opaque, but NVIDIA's own kernels read it as {x, y | z << 16, valid}, where x, y and z
+// are the index of the cancelled cluster's first CTA.
+struct ResponseBits {
+  u32 word, first, count;
+};
+constexpr ResponseBits RESPONSE_FIELDS[] = {{0, 0, 32}, {1, 0, 16}, {1, 16, 16}, {2, 0, 1}};  // By Query.
 
 void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
   Cluster& cluster = warp.cluster;
@@ -22,8 +28,10 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
     cluster.cancel_failed = !cancelled;
     if (cancelled) {
       Dim3 index = unflatten(*cancelled, launch.clusters);
-      for (u32 axis = 0; axis < 3; axis++) response[axis] = index[axis] * launch.request.cluster[axis];
-      response[CANCELLED_WORD] = 1;
+      for (u32 axis = 0; axis < 3; axis++)
+        response[RESPONSE_FIELDS[axis].word] |= index[axis] * launch.request.cluster[axis]
+                                                << RESPONSE_FIELDS[axis].first;
+      response[RESPONSE_FIELDS[IsCancelled].word] = 1;
       cluster.steps_allowed = cluster.steps + launch.request.step_limit;
     }
     for (Cta& cta : cluster.ctas) {
@@ -40,8 +48,11 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
 
 void run_query_cancel(Warp& warp, const Inst& inst, u32 lanes) {
   for (u32 n = 0; n < inst.out.size(); n++) {
-    u32 slot = inst.in[0] + inst.arg[FirstWord] + n;
-    warp.put(inst.out[n], warp.regs[slot], warp.undefined(slot), lanes);
+    auto [word, first, count] = RESPONSE_FIELDS[inst.arg[FirstQuery] + n];
+    u32 slot = inst.in[0] + word;
+    Lanes result;
+    for (u32 lane = 0; lane < WARP; lane++) result[lane] = field(warp.regs[slot][lane], first, count);
+    warp.put(inst.out[n], result, warp.undefined(slot), lanes);
   }
 }
 
@@ -63,20 +74,20 @@ bool decode_launch_control(Decoder& d) {
     return true;
   }
   d.need("query_cancel");
-  int word = d.pick({"get_first_ctaid::x", "get_first_ctaid::y", "get_first_ctaid::z", "is_canceled"});
-  if (word == CANCELLED_WORD) {
+  int query = d.pick({"get_first_ctaid::x", "get_first_ctaid::y", "get_first_ctaid::z", "is_canceled"});
+  if (query == IsCancelled) {
     d.need("pred");
     d.dest(PRED);
   } else {
-    if (word < 0) {
+    if (query < 0) {
       d.need("get_first_ctaid");
       d.need("v4");
     }
     d.need("b32");
-    d.require(d.dests(B32) == (word < 0 ? 4 : 1));
+    d.require(d.dests(B32) == (query < 0 ? 4 : 1));
   }
   d.source(B128);
-  inst.arg[FirstWord] = std::max(word, 0);
+  inst.arg[FirstQuery] = std::max(query, 0);
   inst.run = run_query_cancel;
   return true;
 }

@@ -1,15 +1,12 @@
 // Loads, stores and atomics, and ldmatrix and stmatrix.
-#include <optional>
-
-#include "decoder.h"
-#include "half.h"
 #include "machine.h"
+#include "reduction.h"
 
 namespace {
 
 constexpr u32 STEPS_PER_ACCESS = 16;
 
-enum MemoryArg { ElementBytes, SignExtends, SlotsEach, Ordering, Operation, OperandKind };
+enum MemoryArg { ElementBytes, SignExtends, SlotsEach, Ordering, AtomicReducer };
 enum MatrixArg { Transposed };
 enum OrderingBit { Strong = 1, Acquires = 2, Releases = 4 };
 
@@ -62,7 +59,8 @@ class LaneAccess {
     if (owner) warp.counts[BankConflicts] += banks.conflicts();
   }
 
-  Place at(u32 lane) {
+  // Finds a lane's memory, and records the access. A store gives the bytes that it is about to write.
+  Place at(u32 lane, const u8* stored = nullptr) {
     u64 address = warp.address(inst.address[0], lane);
     if (warp.undefined(inst.address[0].slot) >> lane & 1)
       fault("uninitialized", "lane ", lane, "'s address comes from nothing that was written");
@@ -70,11 +68,11 @@ class LaneAccess {
     if (space == Space::Generic) {
       space = Space::Global;
       for (Space other : {Space::Cluster, Space::Param, Space::Local})
-        if ((address ^ window(other)) >> 32 == 0) space = other;
+        if (in_window(address, other)) space = other;
       address -= window(space);
     }
     if (space == Space::Shared || space == Space::Cluster)
-      return shared(lane, warp.cta.locate(space, address, size, size));
+      return shared(lane, warp.cta.locate(space, address, size, size), stored);
     if (address & (size - 1))
       fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", size, " bytes");
     Launch& launch = warp.cluster.launch;
@@ -98,14 +96,18 @@ class LaneAccess {
   int touch;
   BankCounter banks;
   Cta* owner = nullptr;
+  int current_touch = 0;
   std::optional<Access> access;
 
-  Place shared(u32 lane, SharedPlace place) {
+  Place shared(u32 lane, SharedPlace place, const u8* stored) {
     CtaMemory& memory = place.cta->memory;
-    if (owner != place.cta) {
+    int lane_touch = inst.arg[Ordering] ? touch | Atomic : touch;
+    if (stored && !memory.shared_undefined[place.offset] && !memcmp(stored, &memory.shared[place.offset], size))
+      lane_touch |= Unchanged;
+    if (owner != place.cta || lane_touch != current_touch) {
       owner = place.cta;
-      access.emplace(*owner, memory.shared_shadow, warp.clock, warp.now(inst),
-                     touch | (inst.arg[Ordering] ? Atomic : 0));
+      current_touch = lane_touch;
+      access.emplace(*owner, memory.shared_shadow, warp.clock, warp.now(inst), lane_touch);
     }
     access->touch_bytes(place.offset, size);
     banks.add(lane, place.offset);
@@ -165,115 +167,123 @@ void run_load(Warp& warp, const Inst& inst, u32 lanes) {
   if (any_undefined) warp.cluster.note_undefined_read(warp.now(inst));
 }
 
+// The bytes that one lane stores, each with a flag that says whether it comes from nothing that was written.
+struct StoredBytes {
+  u8 data[32 + 4], undefined[32 + 4];  // With room for a whole word after the last narrow element.
+
+  void set_word(u32 offset, u32 value, bool is_undefined) {
+    u32 flags = is_undefined ? 0x01010101 : 0;
+    memcpy(data + offset, &value, 4);
+    memcpy(undefined + offset, &flags, 4);
+  }
+};
+
 void run_store(Warp& warp, const Inst& inst, u32 lanes) {
   u32 bytes = inst.arg[ElementBytes];
-  auto write = [bytes](u8* to, u32 value) {
-    if (bytes >= 4)
-      memcpy(to, &value, 4);
-    else
-      memcpy(to, &value, bytes);
-  };
-  LaneAccess access(warp, inst, bytes * inst.arg[SlotsEach], Write);
+  u32 size = bytes * inst.arg[SlotsEach];
+  LaneAccess access(warp, inst, size, Write);
   for (u32 lane : Bits{lanes}) {
-    auto [data, flags, address] = access.at(lane);
-    if (inst.arg[Ordering]) synchronise(warp, inst, data, false, true);
+    StoredBytes stored;
     for (u32 n = 0; n < inst.arg[SlotsEach]; n++) {
       for (u32 word = 0; 4 * word < bytes; word++) {
         u32 slot = inst.in[n] + word;
-        u32 offset = n * bytes + 4 * word;
-        u32 undefined = (warp.undefined(slot) >> lane & 1) * 0x01010101;
-        write(data + offset, warp.regs[slot][lane]);
-        if (flags)
-          write(flags + offset, undefined);
-        else if (undefined)
-          warp.cluster.report_undefined_output(warp.now(inst), address + offset);
+        stored.set_word(n * bytes + 4 * word, warp.regs[slot][lane], warp.undefined(slot) >> lane & 1);
       }
+    }
+    auto [data, flags, address] = access.at(lane, stored.data);
+    if (inst.arg[Ordering]) synchronise(warp, inst, data, false, true);
+    memcpy(data, stored.data, size);
+    if (flags) {
+      memcpy(flags, stored.undefined, size);
+    } else if (any_set(stored.undefined, size)) {
+      u32 first = std::find(stored.undefined, stored.undefined + size, 1) - stored.undefined;
+      warp.cluster.report_undefined_output(warp.now(inst), address + first);
     }
   }
   if (inst.arg[Ordering]) warp.tick();
 }
 
-enum AtomicOperation { Add, Min, Max, And, Or, Xor, Exchange, Increment, Decrement, CompareAndSwap };
-
-u64 atomic_result(const Inst& inst, u64 old, u64 value, u64 replacement) {
-  u64 bias = inst.arg[OperandKind] == Type::Signed ? 1ull << (8 * inst.arg[ElementBytes] - 1) : 0;
-  switch (inst.arg[Operation]) {
-    case Add:
-      if (inst.arg[OperandKind] != Type::Float) return old + value;
-      return bit_cast<u32>(flushed(flushed(bit_cast<float>(u32(old))) + flushed(bit_cast<float>(u32(value)))));
-    case Min: return (old ^ bias) < (value ^ bias) ? old : value;
-    case Max: return (old ^ bias) > (value ^ bias) ? old : value;
-    case And: return old & value;
-    case Or: return old | value;
-    case Xor: return old ^ value;
-    case Exchange: return value;
-    case Increment: return old >= value ? 0 : old + 1;
-    case Decrement: return !old || old > value ? value : old - 1;
-    default: return old == value ? replacement : old;
-  }
-}
-
+// Runs atom or red. In a vector form, each element is an atomic operation of its own.
 void run_atomic(Warp& warp, const Inst& inst, u32 lanes) {
-  u32 bytes = inst.arg[ElementBytes];
+  Reducer reducer = unpack_reducer(inst.arg[AtomicReducer]);
+  u32 bytes = reducer.bytes();
+  u32 count = inst.arg[SlotsEach];
   u32 undefined = 0;
-  Lanes result[2] = {};
-  LaneAccess access(warp, inst, bytes, Write);
+  Lanes result[8] = {};
+  LaneAccess access(warp, inst, bytes * count, Write);
   for (u32 lane : Bits{lanes}) {
     auto [data, flags, address] = access.at(lane);
     auto operand = [&](u32 slot) { return bytes == 8 ? warp.wide(slot, lane) : warp.regs[slot][lane]; };
     synchronise(warp, inst, data, !inst.out.empty(), true);
-    u64 old = bytes == 8 ? load<u64>(data) : load<u32>(data);
-    u64 updated = atomic_result(inst, old, operand(inst.in[0]), operand(inst.in.back()));
-    memcpy(data, &updated, bytes);
-    result[0][lane] = u32(old);
-    result[1][lane] = old >> 32;
-    bool was_undefined = any_set(flags, bytes);
-    bool given_undefined = warp.undefined(inst.in[0]) >> lane & 1;
-    undefined |= was_undefined << lane;
-    if (flags)
-      memset(flags, given_undefined || (was_undefined && inst.arg[Operation] != Exchange), bytes);
-    else if (given_undefined)
-      warp.cluster.report_undefined_output(warp.now(inst), address);
+    for (u32 n = 0; n < count; n++) {
+      u64 old = reducer.apply(data + n * bytes, operand(inst.in[n]), operand(inst.in.back()));
+      result[n][lane] = u32(old);
+      if (bytes == 8) result[1][lane] = old >> 32;
+      bool given_undefined = warp.undefined(inst.in[n]) >> lane & 1;
+      if (flags) {
+        bool was_undefined = any_set(flags + n * bytes, bytes);
+        undefined |= was_undefined << lane;
+        memset(flags + n * bytes, given_undefined || (was_undefined && reducer.operation != Reducer::Exchange), bytes);
+      } else if (given_undefined) {
+        warp.cluster.report_undefined_output(warp.now(inst), address + n * bytes);
+      }
+    }
   }
   if (undefined) warp.cluster.note_undefined_read(warp.now(inst));
   for (u32 n = 0; n < inst.writes.size(); n++) warp.put(inst.writes[n], result[n], undefined, lanes);
   warp.tick();
 }
 
-// Runs ldmatrix or stmatrix. Lane 8n + r gives the address of row r of matrix n. Lane t holds elements 2 (t % 4) and
-// the next of row t / 4.
-template <bool STORES>
-void run_matrix(Warp& warp, const Inst& inst, u32 lanes) {
+// In ldmatrix and stmatrix, lane 8n + r gives the address of row r of matrix n. Lane t holds elements 2 (t % 4) and the
+// next of row t / 4. This gives the row and the first byte of a register's 16-bit element, counted through the lanes.
+std::pair<u32, u32> matrix_element(const Inst& inst, u32 element) {
+  u32 row = element / 8;
+  u32 column = element % 8;
+  return inst.arg[Transposed] ? std::pair(column, 2 * row) : std::pair(row, 2 * column);
+}
+
+LaneAccess::Place matrix_row(LaneAccess& access, u32 lane, const u8* stored = nullptr) {
+  LaneAccess::Place place = access.at(lane, stored);
+  if (!place.undefined) fault("bounds", "lane ", lane, "'s address is not in shared memory");
+  return place;
+}
+
+void run_load_matrices(Warp& warp, const Inst& inst, u32 lanes) {
   if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
-  const vector<u32>& slots = STORES ? inst.in : inst.out;
-  LaneAccess access(warp, inst, 16, STORES ? Write : Read);
+  LaneAccess access(warp, inst, 16, Read);
   LaneAccess::Place rows[WARP];
-  for (u32 row = 0; row < 8 * slots.size(); row++) {
-    rows[row] = access.at(row);
-    if (!rows[row].undefined) fault("bounds", "lane ", row, "'s address is not in shared memory");
-  }
-  for (u32 n = 0; n < slots.size(); n++) {
+  for (u32 lane = 0; lane < 8 * inst.out.size(); lane++) rows[lane] = matrix_row(access, lane);
+  for (u32 n = 0; n < inst.out.size(); n++) {
     u16 halves[2 * WARP];
-    memcpy(halves, &warp.regs[slots[n]], sizeof halves);
-    u32 undefined = STORES ? warp.undefined(slots[n]) : 0;
+    u32 undefined = 0;
     for (u32 element = 0; element < 2 * WARP; element++) {
-      u32 row = element / 8;
-      u32 column = element % 8;
-      if (inst.arg[Transposed]) std::swap(row, column);
-      u8* data = rows[8 * n + row].data + 2 * column;
-      u8* flags = rows[8 * n + row].undefined + 2 * column;
-      u32 lane = element / 2;
-      if (STORES) {
-        memcpy(data, halves + element, 2);
-        memset(flags, undefined >> lane & 1, 2);
-      } else {
-        halves[element] = load<u16>(data);
-        undefined |= u32(flags[0] | flags[1]) << lane;
-      }
+      auto [row, byte] = matrix_element(inst, element);
+      const LaneAccess::Place& from = rows[8 * n + row];
+      halves[element] = load<u16>(from.data + byte);
+      undefined |= u32(load<u16>(from.undefined + byte) != 0) << element / 2;
     }
-    if (STORES) continue;
-    warp.put(slots[n], load<Lanes>(halves), undefined, ALL);
+    warp.put(inst.out[n], load<Lanes>(halves), undefined, ALL);
     if (undefined) warp.cluster.note_undefined_read(warp.now(inst));
+  }
+}
+
+void run_store_matrices(Warp& warp, const Inst& inst, u32 lanes) {
+  if (lanes != ALL) fault("divergence", "it needs all 32 lanes");
+  LaneAccess access(warp, inst, 16, Write);
+  for (u32 n = 0; n < inst.in.size(); n++) {
+    StoredBytes rows[8];
+    for (u32 element = 0; element < 2 * WARP; element++) {
+      auto [row, byte] = matrix_element(inst, element);
+      u32 lane = element / 2;
+      u16 half = warp.regs[inst.in[n]][lane] >> 16 * (element % 2);
+      memcpy(rows[row].data + byte, &half, 2);
+      memset(rows[row].undefined + byte, warp.undefined(inst.in[n]) >> lane & 1, 2);
+    }
+    for (u32 row = 0; row < 8; row++) {
+      LaneAccess::Place to = matrix_row(access, 8 * n + row, rows[row].data);
+      memcpy(to.data, rows[row].data, 16);
+      memcpy(to.undefined, rows[row].undefined, 16);
+    }
   }
 }
 
@@ -295,6 +305,7 @@ void take_cache_hints(Decoder& d) {
 
 void decode_load_or_store(Decoder& d) {
   Inst& inst = d.inst;
+  if (d.mnemonic == "st" && d.take("async")) return decode_async_store(d);
   take_cache_hints(d);
   inst.arg[Ordering] = decode_ordering(d);
   inst.yields = inst.arg[Ordering];
@@ -321,17 +332,18 @@ void decode_load_or_store(Decoder& d) {
 
 void decode_atomic(Decoder& d) {
   Inst& inst = d.inst;
-  int operation = d.pick({"add", "min", "max", "and", "or", "xor", "exch", "inc", "dec", "cas"});
-  Type type = d.type();
-  d.require(operation >= 0 && (type.integer() ? type.bits == 32 || type.bits == 64 : type == F32 && operation == Add));
+  Reducer reducer = Reducer::decode(d);
+  Type type = reducer.type;
+  u32 count = 1 << (d.pick({"v2", "v4", "v8"}) + 1);
+  d.require(count == 1 || (!type.integer() && type.bits <= 32 && count * type.bits <= 128), "this type");
+  d.require(count == 1 || inst.space == Space::Global || inst.space == Space::Generic, "this state space");
   inst.arg[Ordering] = decode_ordering(d) | Strong;
-  inst.arg[Operation] = operation;
-  inst.arg[OperandKind] = type.kind;
-  inst.arg[ElementBytes] = type.bits / 8;
-  if (d.mnemonic == "atom") d.dest(type);
+  inst.arg[AtomicReducer] = pack_reducer(reducer);
+  inst.arg[SlotsEach] = count;
+  if (d.mnemonic == "atom") d.require(d.dests(type) == count);
   inst.address[0] = d.address();
-  d.source(type);
-  if (operation == CompareAndSwap) d.source(type);
+  d.require(d.sources(type) == count);
+  if (reducer.operation == Reducer::CompareAndSwap) d.source(type);
   inst.run = run_atomic;
   inst.yields = true;
 }
@@ -353,7 +365,7 @@ void decode_matrix(Decoder& d) {
     inst.address[0] = d.address();
   }
   d.require(size >= 0 && registers == 1u << size);
-  inst.run = stores ? run_matrix<true> : run_matrix<false>;
+  inst.run = stores ? run_store_matrices : run_load_matrices;
 }
 
 }  // namespace

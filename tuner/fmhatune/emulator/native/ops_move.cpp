@@ -94,6 +94,7 @@ void decode_mov(Decoder& d) {
     for (u32 n = 0; n < (packs ? part : type).slots(); n++) slots.push_back(first + n);
   inst.in = slots;
   inst.reads = slots;
+  inst.fusion.role = Fusion::Move;
   inst.run = run_move;
 }
 

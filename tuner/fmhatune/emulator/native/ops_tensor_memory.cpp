@@ -104,7 +104,10 @@ struct TensorTile {
     first_lane = lane % WARP;
     column = address & 0xffff;
     columns = shape == Shape32x32b || shape == Shape16x32bx2 ? registers : 2 * registers;
-    if (lane / WARP != quarter || lane % height) {
+    // The manual wants each warp to name its own quarter of the lanes. NVIDIA's own kernels name the first from every
+    // warp, and get their own.
+    bool quarter_is_implied = lane < WARP && !warp.cluster.launch.request.strict;
+    if ((lane / WARP != quarter && !quarter_is_implied) || lane % height) {
       fault("bounds", "tensor memory lanes ", lane, " to ", lane + height - 1, " are not this warp's, which are ",
             quarter * WARP, " to ", quarter * WARP + 31);
     }

@@ -1,10 +1,12 @@
 // Instructions through which the lanes of a warp exchange values.
 #include "decoder.h"
+#include "half.h"
 #include "machine.h"
 
 namespace {
 
-enum ExchangeArg { ExchangeMode, SignedOrder };
+enum ExchangeArg { ExchangeMode, SignedOrder, OfMagnitudes, KeepsNan };
+enum ReduceMode { ReduceAdd, ReduceMin, ReduceMax };
 enum VoteMode { VoteAll, VoteAny, VoteUniform, VoteBallot };
 enum ShuffleMode { ShuffleUp, ShuffleDown, Butterfly, Indexed };
 
@@ -77,6 +79,22 @@ void run_reduce(Warp& warp, const Inst& inst, u32 lanes) {
   });
 }
 
+void run_reduce_floats(Warp& warp, const Inst& inst, u32 lanes) {
+  for_each_team(warp, inst, lanes, [&](u32 team) {
+    float extreme = NAN;
+    bool any_nan = false;
+    for (u32 lane : Bits{team}) {
+      float value = bit_cast<float>(warp.regs[inst.in[0]][lane]);
+      if (inst.arg[OfMagnitudes]) value = std::fabs(value);
+      any_nan |= value != value;
+      extreme = inst.arg[ExchangeMode] == ReduceMax ? larger(extreme, value) : smaller(extreme, value);
+    }
+    bool is_nan = extreme != extreme || (any_nan && inst.arg[KeepsNan]);
+    u32 undefined = warp.undefined(inst.in[0]) & team ? ALL : 0;
+    warp.fill(inst.out[0], is_nan ? CANONICAL_NAN : bit_cast<u32>(extreme), undefined, team);
+  });
+}
+
 void run_active_mask(Warp& warp, const Inst& inst, u32 lanes) { warp.fill(inst.out[0], lanes, 0, lanes); }
 
 // Decodes a destination that is a value or a pair, `value|predicate`.
@@ -122,11 +140,18 @@ bool decode_warp(Decoder& d) {
   } else if (d.mnemonic == "redux") {
     mode = d.pick({"add", "min", "max", "and", "or", "xor"});
     Type type = d.type();
-    d.require(type.integer() && type.bits == 32, "this type");
-    inst.arg[SignedOrder] = type.kind == Type::Signed;
+    if (type == F32) {
+      d.require(mode == ReduceMin || mode == ReduceMax);
+      inst.arg[OfMagnitudes] = d.take("abs");
+      inst.arg[KeepsNan] = d.take("NaN");
+      inst.run = run_reduce_floats;
+    } else {
+      d.require(type.integer() && type.bits == 32, "this type");
+      inst.arg[SignedOrder] = type.kind == Type::Signed;
+      inst.run = run_reduce;
+    }
     d.dest(B32);
-    d.source(B32);
-    inst.run = run_reduce;
+    d.source(type);
   } else {
     return false;
   }

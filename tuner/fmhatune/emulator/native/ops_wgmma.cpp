@@ -83,8 +83,7 @@ void claim_registers(Warp& warp, const Inst& inst, u32 number) {
   }
   Cluster& cluster = warp.cluster;
   if ((!warp.wgmma_fences || last_access > warp.wgmma_fences) && cluster.launch.is_new(&inst, nullptr)) {
-    cluster.launch.report("race", cat(warp.name(), ", ", cluster.program.where(inst),
-                                      ": no wgmma.fence follows the last use of its registers"));
+    warp.report("race", inst, "no wgmma.fence follows the last use of its registers");
   }
 }
 

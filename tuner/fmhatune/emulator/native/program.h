@@ -32,6 +32,19 @@ struct AddressOperand {
   i64 offset = 0;
 };
 
+// An instruction's part in multiplications and additions that may be fused. See fusion.cpp.
+struct Fusion {
+  enum Role : u8 { None, Multiply, Add, Subtract, Negate, Move } role = None;
+  u8 format = 0;  // Only instructions of one element type and one treatment of subnormals are fused.
+  // For each slot of a multiplication's result: the first of the two spare slots that keep its factors.
+  u32 kept_factors[2] = {NONE, NONE};
+  // For each slot of an addition's result: the FMA that takes its place, if `kernel` is set.
+  struct {
+    u32 in[3];
+    void (*kernel)();
+  } fused[2] = {};
+};
+
 struct Inst {
   Handler run = nullptr;
   u32 guard = NONE;
@@ -51,6 +64,7 @@ struct Inst {
   void (*kernel)() = nullptr;
   string_view opcode;
   u32 line = 0, source_file = 0, source_line = 0;
+  Fusion fusion;
 };
 
 // A register slot that holds its value from the start: a literal, a variable's address or a special register.

@@ -16,6 +16,13 @@ void Access::settle(Change& change) {
   change = {};
 }
 
+// Whether this access stores what another warp has stored, with nothing to order the two. That is no race, since the
+// memory ends the same in either order. Both stores stay in the history, so that later accesses must follow both.
+bool Access::repeats(const Shadow::Record& earlier) const {
+  bool is_store = earlier.touch == Write && earlier.by.agent == earlier.by.warp;
+  return unchanged && is_store && clock[earlier.by.agent] < earlier.by.time;
+}
+
 // Points `last` at the change that this access makes to a cell's history, and checks for races if the change is new.
 void Access::work_out(u32 cell, u32 mask) {
   u32 from = shadow.cells[cell];
@@ -39,6 +46,10 @@ void Access::work_out(u32 cell, u32 mask) {
   after.records.clear();
   u32 covered = mask;
   for (Shadow::Record record : before.records) {
+    if (repeats(record)) {
+      after.records.push_back(record);
+      continue;
+    }
     if (record.mask & mask && (kind | record.touch) & Write) check(record, cell, record.mask & mask);
     bool same_agent = record.by.agent == by.agent && record.touch == kind;
     if (same_agent && record.by.time == by.time && record.by.inst == by.inst) {

@@ -34,10 +34,11 @@ class Clock {
 enum Touch : u8 {
   Read = 0,
   Write = 1,
-  Async = 2,    // Through the async proxy.
-  Signal = 4,   // An operation on an mbarrier.
-  Release = 8,  // The memory is given up: a CTA exits, or frees tensor memory.
-  Atomic = 16,  // An atomic or otherwise strong access. Two of them do not race.
+  Async = 2,       // Through the async proxy.
+  Signal = 4,      // An operation on an mbarrier.
+  Release = 8,     // The memory is given up: a CTA exits, or frees tensor memory.
+  Atomic = 16,     // An atomic or otherwise strong access. Two of them do not race.
+  Unchanged = 32,  // A store of the very bytes that the memory holds.
 };
 
 // Who makes an access, and when.
@@ -80,7 +81,7 @@ class Shadow {
 class Access {
  public:
   Access(Cta& owner, Shadow& shadow, const Clock& clock, Epoch by, int touch)
-      : owner(owner), shadow(shadow), clock(clock), by(by), kind(touch) {}
+      : owner(owner), shadow(shadow), clock(clock), by(by), kind(touch & ~Unchanged), unchanged(touch & Unchanged) {}
   Access(const Access&) = delete;
   ~Access() {
     for (u32 n = 0; n < remembered(); n++) settle(changes[n]);
@@ -113,12 +114,14 @@ class Access {
   const Clock& clock;
   Epoch by;
   u8 kind;
+  bool unchanged;
   std::array<Change, 16> changes;  // The latest ones.
   Change* last = changes.data();
   u32 made = 0;
   u32 alone = NONE;  // A history of nothing but this access.
 
   u32 remembered() const { return std::min<u32>(made, changes.size()); }
+  bool repeats(const Shadow::Record& earlier) const;
   void work_out(u32 cell, u32 mask);
   void settle(Change& change);
   void check(const Shadow::Record& earlier, u32 cell, u32 mask);

@@ -8,6 +8,7 @@ namespace {
 constexpr u32 MOST_VARIABLE_BYTES = 1 << 20;
 constexpr u32 DEEPEST_OPERAND = 4;
 constexpr u32 DEEPEST_SCOPE = 64;
+constexpr u32 MOST_BRANCH_TARGETS = 1 << 16;
 
 [[noreturn]] void syntax_error(u32 line, const string& what) { throw Malformed{cat("PTX line ", line, ": ", what)}; }
 
@@ -282,6 +283,24 @@ class Parser {
     in.expect(";");
   }
 
+  // In a list of labels, `L<3>` stands for L0, L1 and L2.
+  void label_table(string_view name) {
+    if (out.label_tables.contains(name)) syntax_error(in.line, cat("the label ", name, " is defined twice"));
+    vector<string>& labels = out.label_tables[name];
+    do {
+      string_view label = in.word();
+      if (!in.take("<")) {
+        labels.emplace_back(label);
+        continue;
+      }
+      u32 count = in.number();
+      if (labels.size() + count > MOST_BRANCH_TARGETS) syntax_error(in.line, "a list of labels is too long");
+      for (u32 n = 0; n < count; n++) labels.push_back(cat(label, n));
+      in.expect(">");
+    } while (in.take(","));
+    in.expect(";");
+  }
+
   void statement(u32 scope) {
     Statement made{{}, {}, {}, scope, in.line, source_file, source_line};
     if (in.take("@")) {
@@ -290,6 +309,7 @@ class Parser {
     }
     made.opcode = in.word();
     if (made.guard.text.empty() && in.take(":")) {
+      if (in.take(".branchtargets")) return label_table(made.opcode);
       bool is_new = out.scopes[scope].labels.emplace(made.opcode, out.statements.size()).second;
       if (!is_new) syntax_error(made.line, cat("the label ", made.opcode, " is defined twice"));
       return;

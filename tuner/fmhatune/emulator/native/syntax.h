@@ -42,6 +42,7 @@ struct Module {
   vector<Scope> scopes;
   std::unordered_map<string_view, Variable> variables;
   vector<Variable> params;
+  std::map<string_view, vector<string>> label_tables;  // The lists of .branchtargets.
   std::map<u32, string_view> files;
   std::map<string_view, vector<u32>> directives;  // Such as .reqntid, with their numbers.
   u32 param_bytes = 0;

@@ -48,6 +48,10 @@ u32 Warp::special_register(u32 which, u32 lane) const {
 
 string Warp::name() const { return cat("warp ", index, " of ", cta.name()); }
 
+void Warp::report(const char* kind, const Inst& inst, const string& what) const {
+  cluster.launch.report(kind, cat(name(), ", ", cluster.program.where(inst), ": ", what));
+}
+
 u32 Warp::uniform(u32 slot, u32 lanes) const {
   u32 value = regs[slot][first_lane(lanes)];
   u32 differ = 0;
@@ -208,8 +212,7 @@ void Warp::watch_registers(const Inst& inst) {
   }
   if (busy <= results_seen) return;
   if (cluster.launch.is_new(&cluster.program.code.back(), nullptr)) {
-    cluster.launch.report("race", cat(name(), ", ", cluster.program.where(inst),
-                                      ": uses a register of a wgmma.mma_async that no wgmma.wait_group has covered"));
+    report("race", inst, "uses a register of a wgmma.mma_async that no wgmma.wait_group has covered");
   }
 }
 
