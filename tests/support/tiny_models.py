@@ -83,6 +83,7 @@ _SPECIAL = {
     "luke": {"entity_vocab_size": 8},
     "mamba2": {"num_heads": 4},
     "nemotron": {"num_key_value_heads": 1},
+    "neomme": {"per_layer_config": {1: {"sliding_window": None}, 2: {"sliding_window": 12}}},
     "perceiver": {"d_latents": 128, "num_self_attends_per_block": 1},
     "phimoe": {"router_jitter_noise": 0.0},
     "qwen4_exp_text": {**_INDEXER, "indexer_compress_ratio": 2},
