@@ -1,7 +1,7 @@
 """Runs PTX for Hopper and Blackwell on a CPU, and looks for deadlocks, races and bad accesses. See docs/emulator.md."""
 
 from fmhatune.emulator.capture import Pointer, capture, capture_all
-from fmhatune.emulator.core import STEP_LIMIT, fuses, run
+from fmhatune.emulator.core import STEP_LIMIT, run
 from fmhatune.emulator.folder import load_launch, save_launch
 from fmhatune.emulator.from_triton import triton_launch
 from fmhatune.emulator.launch import Buffer, Launch
@@ -17,7 +17,6 @@ __all__ = [
     "Pointer",
     "capture",
     "capture_all",
-    "fuses",
     "load_launch",
     "run",
     "save_launch",

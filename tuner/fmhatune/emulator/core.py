@@ -181,11 +181,6 @@ def validate(launch: Launch) -> None:
     call_core("emulate", launch)
 
 
-def fuses(seed: int) -> bool:
-    """Whether a seed fuses multiplications with additions. Seeds 0 to 2 do, as ptxas mostly does; 3 to 5 do not."""
-    return seed % 6 < 3
-
-
 def run(
     launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: bool = False, fuse: bool | None = None
 ) -> Outcome:
@@ -194,12 +189,13 @@ def run(
     The seed fixes the order of warps and when asynchronous work finishes: at random if `seed % 3` is 0, as late as it
     can if 1, and at once if 2. `step_limit` bounds the work of each cluster, in warp instructions or their like.
     `strict` demands the fences and waits that the manual asks for and flash-attn-4 does without.
-    `fuse` makes a multiplication and an addition one FMA where PTX allows it. By default the seed decides that too.
+    `fuse` makes a multiplication and an addition one FMA where PTX allows it. By default it holds if `seed % 6 < 3`.
     """
     if step_limit < 1:
         raise UsageError(f"the step limit must be positive, not {step_limit}")
     counts = blank_counts(launch)
-    fuse = fuses(seed) if fuse is None else fuse
+    if fuse is None:
+        fuse = seed % 6 < 3
     findings = call_core(
         "emulate", launch, seed=seed, step_limit=step_limit, counts=counts.ctypes.data, strict=strict, fuse=fuse
     )

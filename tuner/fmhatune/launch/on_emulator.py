@@ -24,14 +24,15 @@ _STATUS: dict[str, Status] = {
 class EmulatedKernel:
     """The kernel in an artifact's folder. Each launch takes the next seed, so runs order their warps differently.
 
-    A real binary fuses its multiplications and additions in one way only, so the first seed decides that for them all.
+    A real binary fuses its multiplications and additions in one way only, so no seed changes that: `fuse` holds for
+    every launch. A kernel whose result does not depend on timing then gives the same bits with every seed.
     """
 
     sm_count = SM_COUNT
 
-    def __init__(self, folder: Path, seed: int = 0, strict: bool = True) -> None:
+    def __init__(self, folder: Path, seed: int = 0, strict: bool = True, fuse: bool = True) -> None:
         self.signature = read_artifact(folder).signature
-        self._folder, self._seed, self._strict = folder, seed, strict
+        self._folder, self._seed, self._strict, self._fuse = folder, seed, strict, fuse
         self.outcomes: list[emulator.Outcome] = []
 
     def launches(self, call: Call) -> list[emulator.Launch]:
@@ -52,7 +53,7 @@ class EmulatedKernel:
     def _run(self, launches: Sequence[emulator.Launch]) -> None:
         for launch in launches:
             seed = self._seed + len(self.outcomes)
-            outcome = emulator.run(launch, seed, strict=self._strict, fuse=emulator.fuses(self._seed))
+            outcome = emulator.run(launch, seed, strict=self._strict, fuse=self._fuse)
             self.outcomes.append(outcome)
             for finding in outcome.findings:
                 raise Fault(_STATUS.get(finding.kind, "wrong"), f"{finding.kind}: {finding.message}")
