@@ -1,7 +1,6 @@
 """What `--model` makes of a config, with Transformers and without it."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -152,8 +151,10 @@ def assert_asks_for_flags_that_work(config, cause):
     with pytest.raises(UsageError, match=cause) as raised:
         model(config)
     assert "\n" not in str(raised.value)
-    flags = re.findall(r"--([\w-]+)", str(raised.value))
-    assert read_model(saved(config), [flag.replace("-", "_") for flag in flags])
+    answers = {"hd": 64, "heads": 32, "kv_heads": 2, "causal": False, "window": (9, 0), "dtype": "fp16"}
+    flags = {name: [value] for name, value in answers.items() if f"--{name.replace('_', '-')}" in str(raised.value)}
+    problems = mix_of({"seq": [8192], **flags}, model=saved(config))
+    assert all(getattr(problem, name) == answers[name] for problem in problems for name in flags)
 
 
 @pytest.mark.parametrize(

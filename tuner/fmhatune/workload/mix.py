@@ -37,7 +37,7 @@ def mix_of(
     notes: list[str] = []
     rows = read_rows(workload, notes.append) if workload else [Row(str(model or ""), {}, 1.0)]
     given = set(flags) | set.intersection(*(set(row.parts) for row in rows))
-    layers = read_model(model, "dtype" in given) if model else [({}, 1.0)]
+    layers = read_model(model, given) if model else [({}, 1.0)]
     mix: Mix = {}
     for row in rows:
         free = {name: values for name, values in flags.items() if name not in row.parts}

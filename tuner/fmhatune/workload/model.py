@@ -65,14 +65,11 @@ def _layers(values: Any, given: Collection[str]) -> Layers:
     return [({**parts, "dtype": _DTYPES.get(name)}, share) for parts, share in reading.layers]
 
 
-def read_model(path: Path, given: Collection[str] | bool = ()) -> Layers:
+def read_model(path: Path, given: Collection[str] = ()) -> Layers:
     """Each kind of attention layer, with its share of the layers.
 
-    `given` names the problem's fields that come from elsewhere, about which the config may leave a doubt. True stands
-    for the dtype alone.
+    `given` names the problem's fields that come from elsewhere, about which the config may leave a doubt.
     """
-    if isinstance(given, bool):
-        given = ["dtype"] if given else []
     path = path / "config.json" if path.is_dir() else path
     values = parse_json(path, read_text(path))
     try:
