@@ -31,6 +31,7 @@ from fmhatune.workers.threads import in_background
 
 _PACKAGES = ("torch", "nvidia-cutlass-dsl", "flash-attn-4", "nvidia-cudnn-cu13", "apache-tvm-ffi", "optuna")
 _MOST_JOBS = 64
+_EXPORT_SHARE = 0.6  # of the closing time. The grid's export takes several seconds.
 _SHORTEST_SECONDS = 10
 # SQLite gives up the GIL for each row. At Python's own interval, a thread that computes would stall every reader.
 _SWITCH_SECONDS = 0.0005
@@ -55,7 +56,7 @@ class QualifyOptions:
     @property
     def closing_seconds(self) -> float:
         """The time that is kept back for stopping the work and writing the archive."""
-        return min(max(self.seconds / 20, 15), 60, self.seconds / 2)
+        return min(max(self.seconds / 15, 20), 60, self.seconds / 2)
 
 
 class _Step(NamedTuple):
@@ -181,7 +182,7 @@ class _Qualification:
         self._builder.stop()
         self._record(ending)
         closers = [in_background(part.close) for part in (self._builder.pool, self._builder.provider)]
-        content = self._workspace.seal(self._options.closing_seconds / 2)
+        content = self._workspace.seal(self._options.closing_seconds * _EXPORT_SHARE)
         wait(closers, min((self._options.seconds - self._elapsed) / 4, self._options.closing_seconds))
         return content
 
