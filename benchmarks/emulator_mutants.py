@@ -3,7 +3,7 @@
     python benchmarks/emulator_mutants.py [KERNEL ...] [--seeds 3] [--every-mma]
 
 A mutant is found if some seed gives a finding or a wrong output. Exits 1 if under 95% of a kernel's mutants are.
-Wrong descriptors are easy to find, so only the first MMA of each product gets them, unless `--every-mma` is given.
+Wrong descriptors are easy to find, so only the first MMA of each GEMM gets them, unless `--every-mma` is given.
 The kernels are sm90 and sm100 (the default), fa4-sm90, fa4-sm100 and fa4-sm100-pair.
 """
 
@@ -23,7 +23,7 @@ from fmhatune.peers.fa4_build import Fa4Spec
 from fmhatune_kernels.problem import Spec
 
 TARGET, TOLERANCE = 0.95, 0.005
-# Between them: tails, several tiles for each block, pipelines that wrap, two masked steps in a tile, and rescaling.
+# Between them: tails, several tiles for each CTA, pipelines that wrap, two masked steps in a tile, and rescaling.
 INPUTS = (Inputs(1, 258, 640), Inputs(2, 600, 650, uneven=True), Inputs(5, 520, 520))
 SUBJECTS: dict[str, Callable[[], list[Subject]]] = {
     "sm90": lambda: ours("sm90", Spec(128, "bf16", True), INPUTS),

@@ -53,7 +53,7 @@ class EmulatedKernel:
     def _run(self, launches: Sequence[emulator.Launch]) -> None:
         for launch in launches:
             seed = self._seed + len(self.outcomes)
-            outcome = emulator.run(launch, seed, strict=self._strict, fuse=self._fuse)
+            outcome = emulator.run(launch, seed=seed, strict=self._strict, fuse=self._fuse)
             self.outcomes.append(outcome)
             for finding in outcome.findings:
                 raise Fault(_STATUS.get(finding.kind, "wrong"), f"{finding.kind}: {finding.message}")
