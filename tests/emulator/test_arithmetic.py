@@ -291,6 +291,12 @@ def test_an_indexed_branch_sends_each_lane_to_its_label():
     always("uninitialized", table.format(""))
 
 
+def test_asynchronous_stores_and_reductions_reach_global_memory():
+    x = words(2)
+    body = "st.async.release.gpu.global.b32 [%x], 7; red.async.release.gpu.global.add.s32 [%x+4], 2;"
+    assert (emulator.run(launch(body, x=x)).findings, x.tolist()) == ([], [7, 64])
+
+
 def test_atomics_on_vectors_and_halves():
     singles, halves, before = torch.zeros(4), torch.zeros(2, dtype=torch.bfloat16), words(32)
     body = f"""createpolicy.fractional.L2::evict_last.b64 %d0, 1.0;

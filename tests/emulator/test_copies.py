@@ -166,6 +166,7 @@ TO_PEER = "async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes{}
         ("@%first cp." + TO_PEER.format(""), 0),
         ("@%first cp.reduce." + TO_PEER.format(".add.u32"), 1),
         ("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%r5], %r4, [%r3+2048];", 0),
+        ("red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.u32 [%r5], %r4, [%r3+2048];", 1),
     ],
 )
 def test_the_ctas_of_a_cluster_write_to_each_other(send, added):

@@ -1,5 +1,5 @@
 // Asynchronous writes into the shared memory of a CTA of the cluster: bulk copies and reductions from shared memory,
-// and st.async from registers. Each counts its bytes on an mbarrier in the CTA that it writes.
+// and st.async and red.async from registers. Each counts its bytes on an mbarrier in the CTA that it writes.
 #include "machine.h"
 #include "reduction.h"
 
@@ -21,12 +21,19 @@ struct RemoteWrite {
     warp.counts[SharedBytes] += bytes;
   }
 
-  // Records the write, and gives where its bytes and their flags go.
-  std::pair<u8*, u8*> touch(const Pending& operation, int kind) const {
+  // Writes bytes, or combines them with those that are there. Each has a flag that says whether it is undefined.
+  void land(const Inst& inst, const Pending& operation, const u8* data, const u8* undefined) const {
     CtaMemory& memory = to.cta->memory;
+    int kind = Async | Write | (inst.arg[RemoteReduces] ? Atomic : 0);
     Access access(*to.cta, memory.shared_shadow, operation.clock, landing_epoch(barrier, operation), kind);
     access.touch_bytes(to.offset, bytes);
-    return {&memory.shared[to.offset], &memory.shared_undefined[to.offset]};
+    if (inst.arg[RemoteReduces]) {
+      unpack_reducer(inst.arg[RemoteReducer]).apply_to_array(&memory.shared[to.offset], data, bytes);
+      for (u32 n = 0; n < bytes; n++) memory.shared_undefined[to.offset + n] |= undefined[n];
+    } else {
+      memmove(&memory.shared[to.offset], data, bytes);
+      memmove(&memory.shared_undefined[to.offset], undefined, bytes);
+    }
   }
 };
 
@@ -36,14 +43,7 @@ void copy_between_ctas(const Inst& inst, const RemoteWrite& write, SharedPlace f
   Access(*from.cta, source.shared_shadow, operation.clock, landing_epoch(write.barrier, operation), Async | Read)
       .touch_bytes(from.offset, write.bytes);
   from.cta->cluster.steps += write.bytes / 64;
-  auto [data, flags] = write.touch(operation, Async | Write | (inst.arg[RemoteReduces] ? Atomic : 0));
-  if (inst.arg[RemoteReduces]) {
-    unpack_reducer(inst.arg[RemoteReducer]).apply_to_array(data, &source.shared[from.offset], write.bytes);
-    for (u32 n = 0; n < write.bytes; n++) flags[n] |= source.shared_undefined[from.offset + n];
-  } else {
-    memmove(data, &source.shared[from.offset], write.bytes);
-    memmove(flags, &source.shared_undefined[from.offset], write.bytes);
-  }
+  write.land(inst, operation, &source.shared[from.offset], &source.shared_undefined[from.offset]);
 }
 
 void run_cluster_copy(Warp& warp, const Inst& inst, u32 lanes) {
@@ -65,18 +65,25 @@ void run_async_store(Warp& warp, const Inst& inst, u32 lanes) {
   u32 bytes = 4 * inst.in.size();
   for (u32 lane : Bits{lanes}) {
     RemoteWrite write(warp, inst, lane, bytes, bytes);
-    std::array<u32, 4> words{}, undefined{};
+    std::array<u8, 16> data{}, undefined{};
     for (u32 n = 0; n < inst.in.size(); n++) {
-      words[n] = warp.regs[inst.in[n]][lane];
-      undefined[n] = (warp.undefined(inst.in[n]) >> lane & 1) * 0x01010101;
+      memcpy(&data[4 * n], &warp.regs[inst.in[n]][lane], 4);
+      memset(&undefined[4 * n], warp.undefined(inst.in[n]) >> lane & 1, 4);
     }
-    warp.issue_unordered(inst, [=](const Pending& operation) {
-      auto [data, flags] = write.touch(operation, Async | Write);
-      memcpy(data, words.data(), bytes);
-      memcpy(flags, undefined.data(), bytes);
+    warp.issue_unordered(inst, [=, &inst](const Pending& operation) {
+      write.land(inst, operation, data.data(), undefined.data());
       complete_bytes(write.barrier, operation, bytes);
     });
   }
+}
+
+// Gives the type of the elements.
+Type decode_remote_reducer(Decoder& d) {
+  Reducer reducer = Reducer::decode(d);
+  d.require(reducer.is_reduction() && reducer.type.integer());
+  d.inst.arg[RemoteReduces] = true;
+  d.inst.arg[RemoteReducer] = pack_reducer(reducer);
+  return reducer.type;
 }
 
 }  // namespace
@@ -85,12 +92,7 @@ void decode_cluster_copy(Decoder& d, bool reduces) {
   Inst& inst = d.inst;
   d.need("mbarrier::complete_tx::bytes");
   inst.space = Space::Cluster;
-  inst.arg[RemoteReduces] = reduces;
-  if (reduces) {
-    Reducer reducer = Reducer::decode(d);
-    d.require(reducer.is_reduction() && reducer.type.integer());
-    inst.arg[RemoteReducer] = pack_reducer(reducer);
-  }
+  if (reduces) decode_remote_reducer(d);
   inst.address[RemoteTo] = d.address();
   inst.address[RemoteFrom] = d.address();
   d.source(B32);
@@ -100,11 +102,18 @@ void decode_cluster_copy(Decoder& d, bool reduces) {
 
 void decode_async_store(Decoder& d) {
   Inst& inst = d.inst;
-  d.need("mbarrier::complete_tx::bytes");
-  d.pick({"weak", "cluster"});
   d.require(inst.space == Space::Cluster || inst.space == Space::Generic, "this state space");
-  u32 count = 1 << (d.pick({"v2", "v4"}) + 1);
-  Type type = d.type();
+  d.take("cluster");
+  u32 count = 1;
+  Type type;
+  if (d.mnemonic == "red") {
+    d.need("relaxed");
+    type = decode_remote_reducer(d);
+  } else {
+    d.take("weak");
+    count = 1 << (d.pick({"v2", "v4"}) + 1);
+    type = d.type();
+  }
   d.require(type.bits >= 32 && count * type.bits <= 128, "this type");
   inst.address[RemoteTo] = d.address();
   d.require(d.sources(type) == count);

@@ -305,7 +305,6 @@ void take_cache_hints(Decoder& d) {
 
 void decode_load_or_store(Decoder& d) {
   Inst& inst = d.inst;
-  if (d.mnemonic == "st" && d.take("async")) return decode_async_store(d);
   take_cache_hints(d);
   inst.arg[Ordering] = decode_ordering(d);
   inst.yields = inst.arg[Ordering];
@@ -378,6 +377,13 @@ bool decode_memory(Decoder& d) {
                                                            : nullptr;
   if (!family) return false;
   d.inst.space = d.space();
+  if ((name == "st" || name == "red") && d.take("async")) {
+    // A form that signals no mbarrier writes global memory at some time before the CTA ends. Here that is at once.
+    if (d.take("mbarrier::complete_tx::bytes"))
+      family = decode_async_store;
+    else
+      d.require(d.inst.space == Space::Global || d.inst.space == Space::Generic, "this state space");
+  }
   family(d);
   if (d.take("L2::cache_hint")) d.operand();
   return true;
