@@ -110,7 +110,7 @@ def descriptor_mutants(mma: Statement) -> Iterator[Mutant]:
 def mutants(ptx: str, every_mma: bool) -> Iterator[Mutant]:
     code = statements(ptx.split("\n"))
     yield from wait_mutants(code)
-    in_product = False
+    in_gemm = False
     for statement in code:
         for kind, pattern in REMOVABLE.items():
             if re.match(pattern, statement.opcode):
@@ -120,11 +120,11 @@ def mutants(ptx: str, every_mma: bool) -> Iterator[Mutant]:
                 changed = statement.with_changed(len(statement.operands) - 1, 32, change)
                 yield Mutant("byte count", name, {statement.line: changed})
         if re.match(r"wgmma\.mma_async|tcgen05\.mma", statement.opcode):
-            if every_mma or not in_product:
+            if every_mma or not in_gemm:
                 yield from descriptor_mutants(statement)
-            in_product = True
+            in_gemm = True
         elif ".commit" in statement.opcode or "_wait" in statement.opcode:
-            in_product = False
+            in_gemm = False
 
 
 def verdict(subjects: list[Subject], ptx: str, seeds: int, strict: bool) -> str | None:

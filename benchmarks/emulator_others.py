@@ -17,7 +17,7 @@ from fnmatch import fnmatch
 
 import torch
 from emulator_dsl import Device
-from emulator_others_attention import Fa4Backward, Fa4Decode, Fa4Packed, NvidiaForward
+from emulator_others_attention import Fa4Backward, Fa4Decode, Fa4Packed, Fa4PackedBackward, NvidiaForward
 from emulator_others_triton import TritonMatmul
 
 from fmhatune.emulator import Finding
@@ -33,6 +33,7 @@ SUBJECTS = {
     "fa4-decode-sm90": Fa4Decode("sm90", 128, heads=8),
     "fa4-backward-sm100-pair": Fa4Backward("sm100", 128, causal=True),
     "fa4-backward-sm100": Fa4Backward("sm100", 64, kv_heads=1, deterministic=True),
+    "fa4-backward-sm100-packed": Fa4PackedBackward("sm100", 64, causal=True),
     "fa4-backward-sm90": Fa4Backward("sm90", 128, causal=True, kv_heads=1),
     "triton-specialized-sm100": TritonMatmul("sm100", (128, 128, 64), "host descriptors"),
     "triton-specialized-sm100-persistent": TritonMatmul("sm100", (128, 256, 64), "device descriptors"),
@@ -45,7 +46,7 @@ SUBJECTS = {
 TRUE_FINDINGS = (
     ("fa4-decode-sm100", r"^barrier: .* arrives at named barrier [67] again"),
     ("fa4-decode-*", r"^race: .* can exit before .*`cp\.async\.cg\.shared`"),
-    ("fa4-backward-sm100*", r"^race: .* can exit before the read .*`cp\.(async\.bulk\.tensor|reduce\.async\.bulk)`"),
+    ("fa4-backward-sm100*", r"^race: .* can exit before the read .*`cp\.async\.bulk\.tensor`"),
     ("fa4-backward-sm100-pair", r"^race: .* can exit before the barrier operation .*`tcgen05\.commit`"),
 )
 

@@ -18,6 +18,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from fmhatune import emulator
 
 
+_LENGTHS = [300, 1, 129, 555]  # Of packed sequences.
+
+
 def _random(*shapes: Sequence[int]) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(*shape, generator=generator).bfloat16() for shape in shapes]
@@ -31,6 +34,19 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) 
         seq, seq_k = scores.shape[-2:]
         scores = scores.masked_fill(~torch.ones(seq, seq_k, dtype=torch.bool).tril(seq_k - seq), -math.inf)
     return torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1), v), scores.logsumexp(-1)
+
+
+def _packed_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    sequences = zip(q.split(_LENGTHS), k.split(_LENGTHS), v.split(_LENGTHS), strict=True)
+    outputs, sums = zip(*(_attention(*sequence, causal) for sequence in sequences), strict=True)
+    return torch.cat(outputs), torch.cat(sums, -1)
+
+
+def _packing() -> dict[str, Any]:
+    starts, longest = torch.tensor([0, *itertools.accumulate(_LENGTHS)], dtype=torch.int32), max(_LENGTHS)
+    return {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": longest, "max_seqlen_k": longest}
 
 
 @dataclass(frozen=True)
@@ -56,7 +72,7 @@ class _Attention:
         from flash_attn.cute import interface
 
         # Given fake GPU tensors, the package compiles its kernels and calls none.
-        with FakeTensorMode():
+        with FakeTensorMode(), mock.patch("torch.cuda.current_device", return_value=0):
             fakes = {
                 name: torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
                 for name, value in arguments.items()
@@ -76,14 +92,10 @@ class Fa4Packed(_Attention):
     """Sequences of several lengths in one tensor."""
 
     def prepare(self) -> Callable[[Device], Pairs]:
-        lengths = [300, 1, 129, 555]
-        tokens = sum(lengths)
+        tokens = sum(_LENGTHS)
         q, k, v = _random((tokens, self.heads, self.hd), *[(tokens, self.kv_heads, self.hd)] * 2)
-        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-        sequences = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
-        expected = torch.cat([_attention(*sequence, self.causal)[0] for sequence in sequences])
-        packing = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 555, "max_seqlen_k": 555}
-        call = self._fa4("_flash_attn_fwd", q=q, k=k, v=v, causal=self.causal, **packing)
+        expected, _ = _packed_attention(q, k, v, self.causal)
+        call = self._fa4("_flash_attn_fwd", q=q, k=k, v=v, causal=self.causal, **_packing())
         return lambda device: [(call(device)[0], expected)]
 
 
@@ -116,13 +128,24 @@ class Fa4Backward(_Attention):
     deterministic: bool = False
 
     def prepare(self) -> Callable[[Device], Pairs]:
-        q, dout, k, v = _random(*[(1, 555, self.heads, self.hd)] * 2, *[(1, 555, self.kv_heads, self.hd)] * 2)
+        return self._prepare((1, 555), _attention)
+
+    def _prepare(
+        self, tokens: Sequence[int], reference: Callable[..., Any], **options: Any
+    ) -> Callable[[Device], Pairs]:
+        q, dout, k, v = _random(*[(*tokens, self.heads, self.hd)] * 2, *[(*tokens, self.kv_heads, self.hd)] * 2)
         leaves = [tensor.float().requires_grad_() for tensor in (q, k, v)]
-        o, lse = _attention(*leaves, self.causal)
+        o, lse = reference(*leaves, self.causal)
         expected = torch.autograd.grad(o, leaves, dout.float())
         forward = {"q": q, "k": k, "v": v, "out": o.detach().bfloat16().contiguous(), "lse": lse.detach()}
-        call = self._fa4("_flash_attn_bwd", **forward, dout=dout, causal=self.causal, deterministic=self.deterministic)
+        options |= {"causal": self.causal, "deterministic": self.deterministic}
+        call = self._fa4("_flash_attn_bwd", **forward, dout=dout, **options)
         return lambda device: list(zip(call(device)[:3], expected, strict=True))
+
+
+class Fa4PackedBackward(Fa4Backward):
+    def prepare(self) -> Callable[[Device], Pairs]:
+        return self._prepare((sum(_LENGTHS),), _packed_attention, **_packing())
 
 
 @dataclass(frozen=True)
