@@ -17,7 +17,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fmhatune import emulator
 
-
 _LENGTHS = [300, 1, 129, 555]  # Of packed sequences.
 
 
