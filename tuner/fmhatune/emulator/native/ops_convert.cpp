@@ -93,20 +93,22 @@ void run_convert(Warp& warp, const Inst& inst, u32 lanes) {
 bool decode_common_conversion(Decoder& d, Type to, Type from) {
   bool bfloat = to.kind == Type::BFloat || from.kind == Type::BFloat;
   if (from == F32 && to.count == 2) {
-    return bfloat ? lanewise(d, [](float high, float low) -> u32 { return to_bf16(high) << 16 | to_bf16(low); })
-                  : lanewise(d, [](float high, float low) -> u32 { return to_f16(high) << 16 | to_f16(low); });
+    if (bfloat) return lanewise(d, [](float high, float low) -> u32 { return to_bf16(high) << 16 | to_bf16(low); });
+    return lanewise(d, [](float high, float low) -> u32 { return to_f16(high) << 16 | to_f16(low); });
   }
   if (from == F32 && to.kind >= Type::Half) {
-    return bfloat ? lanewise(d, [](float a) -> u16 { return to_bf16(a); })
-                  : lanewise(d, [](float a) -> u16 { return to_f16(a); });
+    if (bfloat) return lanewise(d, [](float a) -> u16 { return to_bf16(a); });
+    return lanewise(d, [](float a) -> u16 { return to_f16(a); });
   }
-  if (to == F32 && from.kind >= Type::Half)
-    return bfloat ? lanewise(d, [](u16 a) { return from_bf16(a); }) : lanewise(d, [](u16 a) { return from_f16(a); });
+  if (to == F32 && from.kind >= Type::Half) {
+    if (bfloat) return lanewise(d, [](u16 a) { return from_bf16(a); });
+    return lanewise(d, [](u16 a) { return from_f16(a); });
+  }
   if (!to.integer() || !from.integer()) return false;
   if (from.bits == 64 && to.bits == 32 && d.slots_of(d.peek()) == 1) return lanewise(d, [](u64 a) -> u32 { return a; });
   if (from.bits != 32 || to.bits != 64) return false;
-  return from.kind == Type::Signed ? lanewise(d, [](i32 a) -> i64 { return a; })
-                                   : lanewise(d, [](u32 a) -> u64 { return a; });
+  if (from.kind == Type::Signed) return lanewise(d, [](i32 a) -> i64 { return a; });
+  return lanewise(d, [](u32 a) -> u64 { return a; });
 }
 
 enum Fp8Mode { IsE4m3 = 1, HalvesAreBFloat = 2, Fp8Relu = 4 };

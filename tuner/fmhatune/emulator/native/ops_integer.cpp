@@ -18,19 +18,19 @@ bool decode_product(Decoder& d) {
   constexpr u32 BITS = sizeof(T) * 8;
   bool add = d.mnemonic == "mad";
   if (d.take("hi")) {
-    return add ? lanewise(d, [](T a, T b, T c) -> T { return T(W(a) * b >> BITS) + c; })
-               : lanewise(d, [](T a, T b) -> T { return W(a) * b >> BITS; });
+    if (add) return lanewise(d, [](T a, T b, T c) -> T { return T(W(a) * b >> BITS) + c; });
+    return lanewise(d, [](T a, T b) -> T { return W(a) * b >> BITS; });
   }
   if constexpr (BITS < 64) {
     if (d.take("wide")) {
-      return add ? lanewise(d, [](T a, T b, W c) -> W { return W(a) * b + c; })
-                 : lanewise(d, [](T a, T b) -> W { return W(a) * b; });
+      if (add) return lanewise(d, [](T a, T b, W c) -> W { return W(a) * b + c; });
+      return lanewise(d, [](T a, T b) -> W { return W(a) * b; });
     }
   }
   using U = std::make_unsigned_t<T>;
   d.need("lo");
-  return add ? lanewise(d, [](U a, U b, U c) -> U { return a * b + c; })
-             : lanewise(d, [](U a, U b) -> U { return a * b; });
+  if (add) return lanewise(d, [](U a, U b, U c) -> U { return a * b + c; });
+  return lanewise(d, [](U a, U b) -> U { return a * b; });
 }
 
 // Decodes the integer operations that depend on the sign.
@@ -53,12 +53,12 @@ bool decode_ordered(Decoder& d) {
   if (name == "min" || name == "max") {
     if constexpr (std::is_same_v<T, i32>) {
       if (d.take("relu")) {
-        return name == "min" ? lanewise(d, [](T a, T b) -> T { return std::max(std::min(a, b), 0); })
-                             : lanewise(d, [](T a, T b) -> T { return std::max(std::max(a, b), 0); });
+        if (name == "min") return lanewise(d, [](T a, T b) -> T { return std::max(std::min(a, b), 0); });
+        return lanewise(d, [](T a, T b) -> T { return std::max(std::max(a, b), 0); });
       }
     }
-    return name == "min" ? lanewise(d, [](T a, T b) -> T { return a < b ? a : b; })
-                         : lanewise(d, [](T a, T b) -> T { return a > b ? a : b; });
+    if (name == "min") return lanewise(d, [](T a, T b) -> T { return a < b ? a : b; });
+    return lanewise(d, [](T a, T b) -> T { return a > b ? a : b; });
   }
   if (name == "shr")
     return lanewise(d, [](T a, u32 by) -> T { return by < BITS ? a >> by : SIGNED ? a >> (BITS - 1) : 0; });
@@ -129,7 +129,8 @@ bool decode_width(Decoder& d, bool is_signed) {
       });
     }
   }
-  return is_signed ? decode_ordered<std::make_signed_t<U>>(d) : decode_ordered<U>(d);
+  if (is_signed) return decode_ordered<std::make_signed_t<U>>(d);
+  return decode_ordered<U>(d);
 }
 
 bool decode_word_only(Decoder& d) {
@@ -205,7 +206,7 @@ bool decode_integer(Decoder& d) {
   if (type == PRED) return decode_predicate_logic(d);
   d.require(type.integer() && type.bits >= 16 && type.bits <= 64, "this type");
   bool is_signed = type.kind == Type::Signed;
-  return type.bits == 16   ? decode_width<u16>(d, is_signed)
-         : type.bits == 32 ? decode_width<u32>(d, is_signed)
-                           : decode_width<u64>(d, is_signed);
+  if (type.bits == 16) return decode_width<u16>(d, is_signed);
+  if (type.bits == 32) return decode_width<u32>(d, is_signed);
+  return decode_width<u64>(d, is_signed);
 }

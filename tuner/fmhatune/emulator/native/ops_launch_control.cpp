@@ -28,9 +28,10 @@ void run_try_cancel(Warp& warp, const Inst& inst, u32 lanes) {
     cluster.cancel_failed = !cancelled;
     if (cancelled) {
       Dim3 index = unflatten(*cancelled, launch.clusters);
-      for (u32 axis = 0; axis < 3; axis++)
-        response[RESPONSE_FIELDS[axis].word] |= index[axis] * launch.request.cluster[axis]
-                                                << RESPONSE_FIELDS[axis].first;
+      for (u32 axis = 0; axis < 3; axis++) {
+        u32 first_cta = index[axis] * launch.request.cluster[axis];
+        response[RESPONSE_FIELDS[axis].word] |= first_cta << RESPONSE_FIELDS[axis].first;
+      }
       response[RESPONSE_FIELDS[IsCancelled].word] = 1;
       cluster.steps_allowed = cluster.steps + launch.request.step_limit;
     }

@@ -253,7 +253,8 @@ bool decode_mbarrier(Decoder& d) {
     d.require(timed >= 0);
     d.dest(PRED);
     inst.address[0] = d.address();
-    d.source(d.take("parity") ? B32 : B64);  // A state from mbarrier.arrive holds the phase's number.
+    bool by_parity = d.take("parity");
+    d.source(by_parity ? B32 : B64);  // A state from mbarrier.arrive holds the phase's number.
     if (timed && d.operands_left()) d.source(B32);
     inst.run = run_mbarrier_test;
   }

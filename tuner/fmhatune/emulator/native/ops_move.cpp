@@ -62,13 +62,11 @@ void decode_mov(Decoder& d) {
   const Operand& to = d.operand();
   const Operand& from = d.operand();
   inst.unit = Moves;
-  if (from.text.starts_with("%g") || from.text.starts_with("%cl")) {
-    if (TIMERS.contains(from.text)) {
-      d.dest(to, type);
-      inst.arg[TimerShift] = from.text.ends_with("_hi") ? 32 : 0;
-      inst.run = run_read_timer;
-      return;
-    }
+  if (TIMERS.contains(from.text)) {
+    d.dest(to, type);
+    inst.arg[TimerShift] = from.text.ends_with("_hi") ? 32 : 0;
+    inst.run = run_read_timer;
+    return;
   }
   bool unpacks = to.kind == Operand::List;
   bool packs = from.kind == Operand::List;
