@@ -57,17 +57,16 @@ def differences(compiler: Compiler, variant: Variant, entry: dict[str, Any], wit
     return [part for part, value in today.items() if value != entry[part]]
 
 
-def record(source_hashes: dict[str, str]) -> None:
-    """Makes today's code fingerprint of each architecture's family the only one that stands for its source hash."""
+def record(arch: str, source_hash: str) -> None:
+    """Makes today's code fingerprint of the architecture's family the only one that stands for that source hash."""
     noted = json.loads(SAME_CODE.read_text())
-    others = {fingerprint: source for fingerprint, source in noted.items() if source not in source_hashes.values()}
-    today = {family_of(arch).code_fingerprint: source for arch, source in source_hashes.items()}
-    SAME_CODE.write_text(json.dumps(others | today, indent=2) + "\n")
+    others = {fingerprint: source for fingerprint, source in noted.items() if source != source_hash}
+    SAME_CODE.write_text(json.dumps(others | {family_of(arch).code_fingerprint: source_hash}, indent=2) + "\n")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--arch", choices=("sm90", "sm100"))
+    parser.add_argument("--arch", choices=("sm90", "sm100"), default="sm90")
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--sample", type=int, metavar="N")
     extent.add_argument("--record", action="store_true")
@@ -77,7 +76,7 @@ def main() -> int:
     if options.sample is not None and options.sample < 1:
         parser.error("--sample must be at least 1")
     released = json.loads(RELEASED.read_text())
-    entries = [entry for entry in released["variants"] if options.arch in (None, entry["arch"])]
+    entries = [entry for entry in released["variants"] if entry["arch"] == options.arch]
     if options.sample:
         entries = random.Random(options.seed).sample(entries, min(options.sample, len(entries)))
     variants = [variant_of(entry, released["knobs"]) for entry in entries]
@@ -98,7 +97,7 @@ def main() -> int:
     compared = "device and host code" if with_host else "device code (the host code was recorded on another CPU)"
     print(f"{len(variants) - differing} of {len(variants)} variants have the release's {compared}.")
     if options.record and not differing:
-        record({arch: source for arch, source in released["source_hashes"].items() if options.arch in (None, arch)})
+        record(options.arch, released["source_hashes"][options.arch])
     return int(differing > 0)
 
 

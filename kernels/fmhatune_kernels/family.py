@@ -13,6 +13,7 @@ from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.fingerprint import PACKAGE, Root, build_fingerprint, code_fingerprint
 from fmhatune_kernels.problem import EXTRAS, Spec
 from fmhatune_kernels.signature import Signature, signature_of
+from fmhatune_kernels.switches import unbounded_waits
 
 Value = int | str | bool
 Config = Mapping[str, Value]
@@ -30,11 +31,20 @@ _CONTRACT = [_ENTRY_POINT, PACKAGE / "problem.py", PACKAGE / "signature.py"]
 
 @dataclass(frozen=True)
 class Knob:
-    """One choice that changes the generated code. Integer values are listed in rising order."""
+    """One choice that changes the generated code. Integer values are listed in rising order.
+
+    A search leaves out the `retired` values, which configs may still name. A config from before the knob existed has
+    the `implied` value. A `fine` knob adjusts a kernel whose shape the other knobs have set, and is crossed with fewer
+    of them. `caveats` pairs a value with what its user should know.
+    """
 
     name: str
     values: tuple[Value, ...]
     meaning: str
+    retired: tuple[Value, ...] = ()
+    implied: Value | None = None
+    fine: bool = False
+    caveats: tuple[tuple[Value, str], ...] = ()
 
 
 class Illegal(ValueError):
@@ -97,6 +107,10 @@ class Family:
             return [spec.operation]
         return [name for name in spec.features if name not in self.features and not (self.extras and name in EXTRAS)]
 
+    def caveats(self, config: Config) -> list[str]:
+        found = ((knob.name, value, text) for knob in self.knobs for value, text in knob.caveats)
+        return [f"{name}={value} {text}" for name, value, text in found if config.get(name) == value]
+
     def cost_of(self, spec: Spec, config: Config) -> KernelCost | None:
         """What the estimate knows of a legal config. None if the family does not say."""
         cost = self.anatomy or self.cost
@@ -116,7 +130,7 @@ class Family:
     @cached_property
     def code_fingerprint(self) -> str:
         """A user's generator is not hashed with the calling convention, which every release keeps as it was."""
-        salt = [self.target, self.name]
+        salt = [self.target, self.name, *_switches()]
         if all(path.is_relative_to(PACKAGE) for path, _ in self._roots):
             return code_fingerprint([*self._roots, (_ENTRY_POINT, "fake_arguments")], _OFFER, salt)
         return code_fingerprint(self._roots, [*_OFFER, *_CONTRACT], salt)
@@ -137,7 +151,11 @@ class Family:
     @cached_property
     def build_hash(self) -> str:
         """Names the text that it is built from, for the cache. Only comments and docstrings leave it unchanged."""
-        return build_fingerprint([*self._roots, (_ENTRY_POINT, None)])
+        return "-".join([build_fingerprint([*self._roots, (_ENTRY_POINT, None)]), *_switches()])
+
+
+def _switches() -> list[str]:
+    return ["unbounded"] if unbounded_waits() else []
 
 
 def _with_newlines(path: Path) -> bytes:

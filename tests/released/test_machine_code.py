@@ -1,4 +1,4 @@
-"""Today's source compiles to the release's machine code. benchmarks/same_code.py checks every recorded variant."""
+"""Today's SM90 source compiles to the release's machine code. benchmarks/same_code.py checks every recorded variant."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,7 @@ from support.samples import default, name, with_extras
 pytestmark = pytest.mark.dsl
 RELEASED = json.loads(Path(__file__).with_name("machine_code.json").read_text())
 # Other tests compile these too.
-VARIANTS = [default(arch, hd, causal=hd == 64) for arch in ("sm90", "sm100") for hd in (64, 128)]
-VARIANTS += [with_extras(arch)[5] for arch in ("sm90", "sm100")]
+VARIANTS = [default("sm90", 64, causal=True), default("sm90", 128), with_extras("sm90")[5]]
 
 
 def released_digest(variant):

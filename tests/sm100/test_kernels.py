@@ -21,17 +21,19 @@ from support.samples import default, name
 pytestmark = pytest.mark.dsl
 SPECS = [Spec(64, "fp16", True), Spec(128, "bf16", False), Spec(256, "bf16", True), Spec(64, "bf16", False)]
 
+SMALL = {"tile_m": 128, "tile_n": 64, "thread_layout": "1wg", "rescale": "lazy", "mma_order": "awaited", "ctas": 1}
+
 
 def sample():
     """Every knob value. Legal configs are drawn at random, since listing the space would slow every collection."""
     chance, variants = random.Random(0), []
-    missing = {(knob.name, value) for knob in FAMILY.knobs for value in knob.values}
+    missing = {(knob.name, value) for knob in FAMILY.knobs for value in knob.values + knob.retired}
     specs = itertools.cycle(SPECS)
     while missing:
         spec, legal = next(specs), []
         for _ in range(1000):
             with suppress(Illegal):
-                config = {knob.name: chance.choice(knob.values) for knob in FAMILY.knobs}
+                config = {knob.name: chance.choice(knob.values + knob.retired) for knob in FAMILY.knobs}
                 FAMILY.plan(spec, config)
                 legal.append(config)
         best = max(legal, key=lambda config: len(missing & config.items()))
@@ -50,7 +52,7 @@ def ptx(compiler, variant):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("hd", [64, 128])
+@pytest.mark.parametrize("hd", [64, 128, 256])
 def test_default_configs_pass_the_gate_and_spill_nothing(compiler, hd, causal):
     artifact = compiler.fetch(default("sm100", hd, causal=causal))
     verdict = check(artifact.folder, artifact.variant.spec)
@@ -87,9 +89,9 @@ def test_the_two_paths_take_p_from_different_memories(compiler):
 
     # Two Q stages, each with 4 instructions for Q K' and 8 for P V.
     assert (sources(in_tmem), sources(in_smem)) == ((16, 8), (0, 24))
-    # A row of P is four stores of 16 words, or 16 vector stores. The softmax loop is there with and without the mask.
-    assert [text.count("tcgen05.st.sync.aligned.32x32b.x16") for text in (in_tmem, in_smem)] == [2 * 4, 0]
-    assert in_smem.count("st.shared.v4") - in_tmem.count("st.shared.v4") == 2 * 16
+    # A row of P is four stores of 16 words, or 16 vector stores. It is there with and without the mask, and to redo.
+    assert in_tmem.count("tcgen05.st.sync") - in_smem.count("tcgen05.st.sync") == 4 * 4
+    assert in_smem.count("st.shared.v4") - in_tmem.count("st.shared.v4") == 4 * 16
 
 
 @pytest.mark.parametrize("fence", ["before_thread_sync", "after_thread_sync"])
@@ -102,7 +104,8 @@ def test_the_gate_fails_a_kernel_without_its_fences(compiler, tmp_path, fence):
 
 @pytest.mark.parametrize("knob", FAMILY.knobs, ids=lambda knob: knob.name)
 def test_each_knob_changes_the_code(compiler, knob):
-    base = changed(default("sm100", 64, causal=True), tile_m=128, tile_n=64, thread_layout="1wg")
+    needs = {"stagger": {"tile_m": 256, "thread_layout": "2wg"}, "pair_waits": {"ctas": 2}}.get(knob.name, {})
+    base = changed(default("sm100", 64, causal=True), **SMALL | needs)
     other = next(changed(base, **{knob.name: value}) for value in knob.values if value != base.config[knob.name])
 
     def instructions(variant):

@@ -44,6 +44,9 @@ def test_many_configs_are_legal_on_each_path(hd, least):
         ({"hd": 128, "p_buffers": 2}, "tensor memory: P must overlap S"),
         ({"kv_stages": 6}, r"shared memory: the buffers do not fit \(needs 247\d{3} of 232448 bytes"),
         ({"tile_m": 128}, "each softmax warpgroup needs a Q stage"),
+        ({"softmax_registers": 232}, "leaves too few for the other roles"),
+        ({"tile_n": 160, "softmax_registers": 176, "kv_stages": 2}, "keeps its whole row of S"),
+        ({"mma_order": "assumed", "p_path": "smem"}, "needs p_path tmem"),
         ({"schedule": "longest_first"}, "only under a causal mask"),
     ],
 )
@@ -100,6 +103,33 @@ def test_every_knob_value_has_a_legal_completion(hd):
             given = {knob.name: value}
             fixed = {"poly_percent": 0, "rescale": "lazy", "softmax_registers": 192, "schedule": "grid"}
             assert complete([FAMILY], spec, fixed | given)[knob.name] == value
+
+
+def test_only_an_assumed_order_is_marked():
+    config = FAMILY.default(Spec(128, "bf16", False))
+    assert FAMILY.caveats({**config, "mma_order": "awaited"}) == []
+    [caveat] = FAMILY.caveats({**config, "mma_order": "assumed"})
+    assert "does not promise" in caveat
+
+
+def test_the_polynomial_takes_its_share_wherever_it_stands():
+    for legal in legal_plans(300):
+        columns, tile_n = legal.poly_columns, legal.config.tile_n
+        assert abs(2 * len(columns) - tile_n * legal.config.poly_percent / 100) <= 1
+        start, end = {"spread": (0, 1), "early": (0, 0.75), "late": (0.25, 1)}[legal.config.poly_place]
+        assert all(start * tile_n <= column < end * tile_n and column % 2 == 0 for column in columns)
+
+
+def test_fine_knobs_cross_only_in_the_shape_of_the_default():
+    spec = Spec(256, "bf16", False)
+    space = Space.of(FAMILY, spec, {"kv_stages": [2, 3], "tile_n": [64, 128]})
+    default = FAMILY.default(spec)
+    assert space.default == default
+    assert {**default, "poly_percent": 44, "o_path": "rmem"} in space
+    assert {**default, "tile_n": 64, "poly_percent": 44} in space
+    assert {**default, "tile_n": 64, "poly_percent": 44, "o_path": "rmem"} not in space
+    narrowed = Space.of(FAMILY, spec, {"tile_n": [64], "schedule": ["longest_first", "dynamic"]})
+    assert narrowed.default["schedule"] == "dynamic"
 
 
 def test_planning_loads_no_dsl():

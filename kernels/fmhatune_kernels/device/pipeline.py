@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from cutlass import Int32, Uint32, cute
 from cutlass._mlir.dialects import llvm
 
+from fmhatune_kernels.switches import unbounded_waits
+
 # The first attempt is all that a wait costs when the data is there. After it, the wait traps once the upper half of
 # the nanosecond timer has ticked twice (4 to 9 s), so that a faulty kernel ends and does not hang the card.
 _BOUNDED_WAIT = """{
 .reg .pred done, late;
 .reg .b32 low, since, now;
 .reg .b64 timer;
-mbarrier.try_wait.parity.acquire.SCOPE.shared::cta.b64 done, [$0], $1;
+mbarrier.try_wait.parity.ORDER.shared::cta.b64 done, [$0], $1;
 @done bra READY;
 mov.u64 timer, %globaltimer;
 mov.b64 {low, since}, timer;
 AGAIN:
-mbarrier.try_wait.parity.acquire.SCOPE.shared::cta.b64 done, [$0], $1;
+mbarrier.try_wait.parity.ORDER.shared::cta.b64 done, [$0], $1;
 @done bra READY;
 mov.u64 timer, %globaltimer;
 mov.b64 {low, now}, timer;
@@ -26,12 +28,19 @@ setp.ge.s32 late, now, 2;
 bra AGAIN;
 READY:
 }"""
+_UNBOUNDED_WAIT = """{
+.reg .pred done;
+AGAIN:
+mbarrier.try_wait.parity.ORDER.shared::cta.b64 done, [$0], $1;
+@!done bra AGAIN;
+}"""
 
 
-def bounded_wait(barrier: cute.Pointer, phase: Uint32, scope: str = "cta") -> None:
+def bounded_wait(barrier: cute.Pointer, phase: Uint32, order: str = "acquire.cta") -> None:
     """Waits until the mbarrier has completed the phase of this parity, and traps if that takes seconds."""
     operands = [Int32(barrier.toint()).ir_value(), Int32(phase).ir_value()]
-    llvm.inline_asm(None, operands, _BOUNDED_WAIT.replace("SCOPE", scope), "r,r,~{memory}", has_side_effects=True)
+    text = _UNBOUNDED_WAIT if unbounded_waits() else _BOUNDED_WAIT
+    llvm.inline_asm(None, operands, text.replace("ORDER", order), "r,r,~{memory}", has_side_effects=True)
 
 
 @dataclass(frozen=True)

@@ -50,10 +50,12 @@ class TileScheduler:
     balanced: bool
     persistent: bool
     ctas: int
+    cluster: Any = None  # if it is not the one that the CTA was launched in
 
     def _cluster_position(self) -> tuple[Int32, Int32]:
         shift = self.ctas.bit_length() - 1
-        return cute.arch.block_idx()[0] >> shift, cute.arch.grid_dim()[0] >> shift
+        cluster = cute.arch.block_idx()[0] >> shift if self.cluster is None else self.cluster
+        return cluster, cute.arch.grid_dim()[0] >> shift
 
     @property
     def _order(self) -> TileOrder:

@@ -7,7 +7,8 @@ result as long as P stays in range, so it need not be the true maximum. `row_sum
 import math
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
+from cutlass._mlir.dialects import llvm
 
 from fmhatune_kernels.device.scaling import LOG2_E
 
@@ -16,10 +17,29 @@ _LN_2 = math.log(2)
 INITIAL_ROW_MAX = -3.0e38
 # A lazy `row_max` may trail the true maximum by this much. P then reaches 256, which fp16 holds.
 _RESCALE_THRESHOLD = 8.0
+# The largest P that a speculative step accepts. fp16 ends at 65,504; with bf16, it is O that must not overflow.
+LARGEST_P = {"fp16": 2.0**15, "bf16": 2.0**30}
+# Below this, the rounding of a scaled score moves P by less than 1e-4.
+_HUGE = 2.0**11
 
 
 def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
+
+
+def is_huge(row_max: Float32) -> Boolean:
+    """Whether exponents must be `unfused_exponent`s.
+
+    `row_max` is a rounded product, and an FMA subtracts it from an unrounded one. So the largest score's exponent is
+    that rounding error and not 0. From about 2^28 on, the error alone would make P overflow or vanish.
+    """
+    return cute.arch.fmax(row_max, -row_max) > _HUGE
+
+
+def unfused_exponent(score: Float32, scale_log2: Float32, row_max: Float32) -> Float32:
+    """A score's exponent, with the product rounded as `row_max` was. ptxas never fuses a `mul.rn`."""
+    operands = [value.ir_value() for value in (score, scale_log2)]
+    return Float32(llvm.inline_asm(Float32.mlir_type, operands, "mul.rn.f32 $0, $1, $2;", "=f,f,f")) - row_max
 
 
 def next_row_max(row_max: Float32, tile_max: Float32, lazy: bool) -> Float32:

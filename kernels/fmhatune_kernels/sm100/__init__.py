@@ -1,4 +1,4 @@
-"""The Blackwell family: TMA loads and tcgen05 products, with S and O in tensor memory."""
+"""The Blackwell family: TMA loads and tcgen05 GEMMs, with S and O in tensor memory."""
 
 from typing import Any
 

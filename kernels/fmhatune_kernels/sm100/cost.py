@@ -6,7 +6,7 @@ from fmhatune_kernels.sm100.plan import ELEMENT_BYTES, ROWS, Plan
 # A B200, by the FlashAttention-4 paper's figures.
 _CHIP = Chip(sms=148, mhz=1850, mma_flops=8192, dram_bytes_per_second=7e12)
 _BOOKKEEPING = 80  # instructions of a thread in a step: waits, fences, counters
-_POLYNOMIAL = 5.5  # instructions in place of one exponential
+_POLYNOMIAL = 4.5  # instructions in place of one exponential
 
 
 def _work_per_step(plan: Plan) -> Work:
@@ -15,7 +15,8 @@ def _work_per_step(plan: Plan) -> Work:
     by_polynomial = config.tile_m * 2 * plan.poly_pairs
     # The maximum, the scaling, the sum, the rounding and the rescaling of O each take two values at a time.
     rescaling = plan.padded_hd_v / 2 * (not plan.lazy)
-    arithmetic = 2 * scores + _POLYNOMIAL * by_polynomial + config.tile_m * (_BOOKKEEPING + rescaling)
+    passes = 1.5 if plan.speculative else 2
+    arithmetic = passes * scores + _POLYNOMIAL * by_polynomial + config.tile_m * (_BOOKKEEPING + rescaling)
     kv_bytes = config.tile_n * (plan.padded_hd + plan.padded_hd_v) * ELEMENT_BYTES / plan.ctas
     # TMA writes K and V once, and each Q stage's GEMMs read them. P in shared memory is written and then read.
     q_and_p_bytes = ROWS * ELEMENT_BYTES * (plan.padded_hd + 2 * config.tile_n * (not plan.p_in_tmem))
@@ -43,9 +44,9 @@ def kernel_cost(plan: Plan) -> KernelCost:
         blocks_per_sm=plan.ctas_per_sm,
         streams=plan.softmax_warpgroups,
         exposed=0.0 if plan.qk_runs_ahead or q_stages_each > 1 else 1.0,
-        handshakes=q_stages_each * (2 + softmax_rescales + (not plan.p_in_tmem) + reads_s_twice),
+        handshakes=q_stages_each * (2 - plan.in_order / 2 + softmax_rescales + (not plan.p_in_tmem) + reads_s_twice),
         staggered=True,
         stages=config.kv_stages,
-        persistent=plan.persistent,
+        persistent=plan.persistent or plan.dynamic,
         balanced=config.schedule != "grid",
     )

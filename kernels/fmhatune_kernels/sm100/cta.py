@@ -1,9 +1,10 @@
 """The kernel's parameters, and a CTA's shared memory, tensor memory and pipelines, laid out as the plan says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, Uint8, cute
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import tcgen05
 
 from fmhatune_kernels.device.mask import Mask, SeqlenInfo
@@ -17,6 +18,8 @@ from fmhatune_kernels.sm100.gemm import Gemm, as_matrix, in_smem, in_tmem
 from fmhatune_kernels.sm100.pipeline import Pipeline
 from fmhatune_kernels.sm100.plan import ROWS, STORE_COLUMNS, WARP, Plan
 
+_P_PIPELINES = ("P", "P tail")
+
 
 class Params(NamedTuple):
     """What the host passes to the kernel."""
@@ -25,6 +28,7 @@ class Params(NamedTuple):
     k: TmaTensor
     v: TmaTensor
     o: TmaTensor
+    o_gmem: cute.Tensor  # for stores straight from registers
     lse: cute.Tensor
     scaling: Scaling
     store_lse: Int32
@@ -34,11 +38,16 @@ class Params(NamedTuple):
 
 
 class Thread(NamedTuple):
-    """A softmax or correction thread: its warpgroup within its role, its warp within that, and its row of a Q stage."""
+    """A softmax or correction thread: its warpgroup within its role, and its warp within that."""
 
     warpgroup: Int32
     warp: Int32
-    row: Int32
+
+    @property
+    def row(self) -> Int32:
+        """Its row of a Q stage. It is read anew at each use, or the addresses made of it would stay in registers."""
+        index = llvm.inline_asm(Int32.mlir_type, [], "mov.u32 $0, %tid.x;", "=r", has_side_effects=True)
+        return Int32(index) & (ROWS - 1)
 
 
 def qk_gemm(plan: Plan) -> Gemm:
@@ -90,6 +99,10 @@ class Cta:
     @property
     def scheduler(self) -> TileScheduler:
         return make_scheduler(self.plan, self.params)
+
+    def work_tile_of_cluster(self, cluster: Int32) -> Coord:
+        """The work tile that was meant for another cluster of the launch."""
+        return replace(self.scheduler, cluster=cluster).work_tile(Int32(0))
 
     def mask(self, work: Coord) -> Mask:
         return Mask.of(self.plan.spec, self.params.seqlens, work, self.plan.cluster_tile_m, self.plan.config.tile_n)
@@ -151,6 +164,12 @@ class Cta:
         stages = shapes[index].stages
         stages_before = sum(shape.copies * shape.stages for shape in shapes[:index])
         barriers = cute.recast_ptr(self.smem_address("barriers", stages_before + q_stage * stages), dtype=Int64)
-        if name == "scales":
+        if name in ("scales", "stagger"):
             return Pipeline(barriers, stages, fenced=False)
-        return Pipeline(barriers, stages, self.plan.ctas, fenced=name in ("S", "P", "O"))
+        is_p = name in _P_PIPELINES
+        relaxed = self.plan.config.pair_waits == "relaxed"
+        in_smem = is_p and not self.plan.p_in_tmem
+        return Pipeline(barriers, stages, self.plan.ctas, is_p or name in ("S", "O"), relaxed, in_smem)
+
+    def p_pipeline(self, q_stage: Any, part: int) -> Pipeline:
+        return self.pipeline(_P_PIPELINES[part], q_stage)

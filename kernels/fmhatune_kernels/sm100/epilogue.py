@@ -1,7 +1,7 @@
 """Stores a finished work tile's O and LSE.
 
-Each warp sends its 32 rows of O by TMA, `STORE_COLUMNS` at a time, through a staging buffer in shared memory that is
-its alone. So the epilogue needs no barrier between warps.
+O leaves `STORE_COLUMNS` at a time. Each warp sends its 32 rows by TMA, through a staging buffer in shared memory that
+is its alone, so the epilogue needs no barrier between warps. Or each thread stores its own row from registers.
 """
 
 from typing import Any
@@ -10,10 +10,14 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from fmhatune_kernels.device.sequences import Coord
+from fmhatune_kernels.device.signature import element_type
+from fmhatune_kernels.device.vectors import VECTOR, copy_vector
 from fmhatune_kernels.sm100 import row_copy
 from fmhatune_kernels.sm100.cta import Cta, Thread
 from fmhatune_kernels.sm100.gemm import as_matrix
-from fmhatune_kernels.sm100.plan import CHUNK, STORE_COLUMNS, WARP, WARPS
+from fmhatune_kernels.sm100.plan import O_CHUNK, STORE_COLUMNS, WARP, WARPS
+
+Chunks = list[cute.Tensor]  # the `STORE_COLUMNS` of one store, rounded
 
 
 def wait_for_staging_buffer() -> None:
@@ -22,38 +26,62 @@ def wait_for_staging_buffer() -> None:
     cute.arch.sync_warp()
 
 
-def _fill_staging_buffer(staging: cute.Tensor, o: cute.Tensor, thread: Thread, index: Int32, o_scale: Float32) -> None:
-    chunks = STORE_COLUMNS // CHUNK
-    for chunk in range(chunks):
-        values = row_copy.load_tmem(o, thread.warp, index * chunks + chunk, CHUNK)
+def _load_rounded(cta: Cta, thread: Thread, q_stage: Any, index: int, o_scale: Float32) -> Chunks:
+    o, count, chunks = as_matrix(cta.o(q_stage)), STORE_COLUMNS // O_CHUNK, []
+    for chunk in range(index * count, (index + 1) * count):
+        values = row_copy.load_tmem(o, thread.warp, chunk, O_CHUNK)
         row_copy.wait_for_tmem_loads()
         row_copy.scale(values, o_scale)
-        rounded = row_copy.converted(values, staging.element_type)
-        if chunk == 0:
-            wait_for_staging_buffer()
-        row_copy.store_smem(staging, thread.row & (WARP - 1), chunk, rounded)
+        chunks.append(row_copy.converted(values, element_type(cta.plan.spec)))
+    return chunks
+
+
+def _store_by_tma(cta: Cta, thread: Thread, start: Coord, index: int, chunks: Chunks) -> None:
+    start = cta.params.seqlens.queries.for_tma_store(start)
+    at = start._replace(row=start.row + thread.warp * WARP)
+    staging = cta.tma_box("O", thread.warpgroup * WARPS + thread.warp)
+    wait_for_staging_buffer()
+    lane = thread.row & (WARP - 1)
+    for chunk, values in enumerate(chunks):
+        row_copy.store_smem(staging, lane, chunk, values)
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.sync_warp()
-
-
-def _send_staging_buffer(cta: Cta, staging: cute.Tensor, at: Coord, index: Int32) -> None:
     smem, gmem = cta.params.o.partition(at, staging, column=index * STORE_COLUMNS)
     with cute.arch.elect_one():
         cute.copy(cta.params.o.atom, smem, gmem)
     cute.arch.cp_async_bulk_commit_group()
 
 
+def _store_vectors(cta: Cta, at: Coord, index: int, chunks: Chunks) -> None:
+    row = cta.params.o_gmem[at.batch, at.row, at.head, None].iterator
+    vectors = [cute.local_tile(values, (VECTOR,), (part,)) for values in chunks for part in range(O_CHUNK // VECTOR)]
+    for column, vector in zip(range(index * STORE_COLUMNS, cta.plan.spec.head_size_v, VECTOR), vectors, strict=False):
+        copy_vector(vector, cute.make_tensor(row + column, VECTOR))
+
+
 @cute.jit
-def store_o(cta: Cta, thread: Thread, work: Coord, q_stage: Any, last_step: Int32, o_scale: Float32) -> None:
-    """Waits for the PV GEMM of `last_step`, and stores this warp's rows of O, each times its thread's `o_scale`."""
-    start = cta.params.seqlens.queries.for_tma_store(cta.q_stage_start(work, q_stage))
-    at = start._replace(row=start.row + thread.warp * WARP)
-    staging = cta.tma_box("O", thread.warpgroup * WARPS + thread.warp)
-    cta.pipeline("O", q_stage).consumer_wait(last_step)
-    for index in cutlass.range(cta.plan.padded_hd_v // STORE_COLUMNS, unroll=1):
-        _fill_staging_buffer(staging, as_matrix(cta.o(q_stage)), thread, index, o_scale)
-        _send_staging_buffer(cta, staging, at, index)
-    cta.pipeline("O", q_stage).consumer_release(last_step)
+def _store_from_registers(cta: Cta, thread: Thread, start: Coord, index: cutlass.Constexpr, chunks: Chunks) -> None:
+    at, end = cta.params.seqlens.queries.in_tensor(start)
+    row = at.row + thread.row
+    if row < end:
+        _store_vectors(cta, Coord(row, at.head, at.batch), index, chunks)
+
+
+def store_o(cta: Cta, thread: Thread, work: Coord, q_stage: Any, item: Int32, o_scale: Float32) -> None:
+    """Waits for a work tile's last PV GEMM, and stores this warp's rows of O, each times its thread's `o_scale`.
+
+    The next work tile needs O's columns, so the last stores wait in registers, and O is released before they leave.
+    """
+    plan, start = cta.plan, cta.q_stage_start(work, q_stage)
+    store = _store_by_tma if plan.stages_o else _store_from_registers
+    stores = range(plan.padded_hd_v // STORE_COLUMNS)
+    cta.pipeline("O", q_stage).consumer_wait(item)
+    for index in stores[: -plan.held_stores]:
+        store(cta, thread, start, index, _load_rounded(cta, thread, q_stage, index, o_scale))
+    held = {index: _load_rounded(cta, thread, q_stage, index, o_scale) for index in stores[-plan.held_stores :]}
+    cta.pipeline("O", q_stage).consumer_release(item)
+    for index, chunks in held.items():
+        store(cta, thread, start, index, chunks)
 
 
 @cute.jit

@@ -9,6 +9,8 @@ from cutlass.utils import blackwell_helpers
 
 from fmhatune_kernels.sm100.plan import ROWS
 
+_INSTRUCTION_K = 16
+
 
 def cta_group(ctas: int) -> Any:
     return tcgen05.CtaGroup.TWO if ctas == 2 else tcgen05.CtaGroup.ONE
@@ -62,14 +64,17 @@ class Gemm:
         mma = self.mma()
         return mma.make_fragment_C(mma.partition_shape_C(self._shape[:2])).layout
 
-    def issue(self, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Any) -> None:
-        """Issues the GEMM, one instruction for each 16 of k. A whole warp calls it, and one thread issues."""
+    def issue(
+        self, c: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Any, along_k: range | None = None
+    ) -> None:
+        """Issues the GEMM, or its part `along_k`. A whole warp calls it, and one thread issues."""
         mma = self.mma()
         a = a if self.a_in_tmem else mma.make_fragment_A(a)
         b = mma.make_fragment_B(b)
-        for part in range(cute.size(b, mode=[2])):
-            mma.set(tcgen05.Field.ACCUMULATE, accumulate if part == 0 else True)
-            cute.gemm(mma, c, a[None, None, part], b[None, None, part], c)
+        starts = (along_k or range(self.k))[::_INSTRUCTION_K]
+        for start in starts:
+            mma.set(tcgen05.Field.ACCUMULATE, accumulate if start == starts[0] else True)
+            cute.gemm(mma, c, a[None, None, start // _INSTRUCTION_K], b[None, None, start // _INSTRUCTION_K], c)
 
 
 def as_matrix(operand: Any) -> Any:

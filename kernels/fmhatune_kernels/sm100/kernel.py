@@ -16,7 +16,7 @@ from fmhatune_kernels.sm100 import correction, epilogue, load, mma, softmax
 from fmhatune_kernels.sm100.cta import Cta, Params, Thread, make_scheduler, tma_box_layout
 from fmhatune_kernels.sm100.gemm import cta_group
 from fmhatune_kernels.sm100.pipeline import fence_after_sync, fence_before_sync
-from fmhatune_kernels.sm100.plan import ROWS, WARPS, Plan
+from fmhatune_kernels.sm100.plan import WARPS, Plan
 
 
 def _initialize(cta: Cta) -> None:
@@ -53,13 +53,16 @@ def _set_registers(plan: Plan, count: int) -> None:
 
 @cute.jit
 def _run_issue_warps(cta: Cta, warp: Int32) -> None:
-    """The last warpgroup: two warps issue the loads, and in the leader two more issue the GEMMs."""
+    """The last warpgroup: two warps issue the loads, and in the leader one or two more issue the GEMMs."""
     if warp == 0:
         load.run_qk_load_warp(cta)
     elif warp == 1:
         load.run_v_load_warp(cta)
     elif cta.rank == 0:
-        if warp == 2:
+        if const_expr(cta.plan.in_order):
+            if warp == 2:
+                mma.run_mma_warp(cta)
+        elif warp == 2:
             mma.run_qk_mma_warp(cta)
         else:
             mma.run_pv_mma_warp(cta)
@@ -67,13 +70,13 @@ def _run_issue_warps(cta: Cta, warp: Int32) -> None:
 
 @cute.jit
 def _run_warp_roles(cta: Cta, warp: Int32) -> None:
-    plan, row = cta.plan, cute.arch.thread_idx()[0] & (ROWS - 1)
+    plan = cta.plan
     # ptxas keeps a value that comes out of a shuffle in a register. Any other it would work out again at each use.
     warpgroup = cute.arch.make_warp_uniform(warp >> 2)
     warp_in_group = cute.arch.make_warp_uniform(warp & (WARPS - 1))
     if warpgroup < plan.softmax_warpgroups:
         _set_registers(plan, plan.config.softmax_registers)
-        softmax.run_softmax_warps(cta, Thread(warpgroup, warp_in_group, row))
+        softmax.run_softmax_warps(cta, Thread(warpgroup, warp_in_group))
         if const_expr(not plan.has_correction):
             epilogue.wait_for_staging_buffer()
     elif warpgroup == plan.warpgroups - 1:
@@ -81,7 +84,7 @@ def _run_warp_roles(cta: Cta, warp: Int32) -> None:
         _run_issue_warps(cta, warp_in_group)
     elif const_expr(plan.has_correction):
         _set_registers(plan, plan.correction_registers)
-        correction.run_correction_warps(cta, Thread(Int32(0), warp_in_group, row))
+        correction.run_correction_warps(cta, Thread(Int32(0), warp_in_group))
         epilogue.wait_for_staging_buffer()
 
 
@@ -132,6 +135,7 @@ def generate(plan: Plan) -> Any:
             k=_tma_tensor(plan, "K", tma_load, given.k),
             v=_tma_tensor(plan, "V", tma_load, given.v),
             o=_tma_tensor(plan, "O", cpasync.CopyBulkTensorTileS2GOp(), given.o),
+            o_gmem=given.o,
             lse=given.lse,
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,

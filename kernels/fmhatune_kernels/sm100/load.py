@@ -1,5 +1,6 @@
 """The two load warps. One loads Q and K, and the other V. Each takes a work tile's KV tiles last to first."""
 
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -9,6 +10,7 @@ from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.tma import TmaTensor
 from fmhatune_kernels.device.v_tail import VTailLoader
 from fmhatune_kernels.sm100.cta import Cta
+from fmhatune_kernels.sm100.work_tiles import WorkTile, for_each_work_tile
 
 
 @cute.jit
@@ -74,42 +76,40 @@ def _prefetch_q(cta: Cta, work: Coord) -> None:
 
 
 @cute.jit
+def _load_q_and_k(cta: Cta, work: WorkTile) -> None:
+    """A work tile's first K goes before its Q, whose buffer the previous work tile releases last."""
+    origin = _kv_origin(cta, work.at)
+    if const_expr(cta.plan.persistent or cta.plan.dynamic):
+        _prefetch_q(cta, work.at)
+    for done in cutlass.range(work.steps, unroll=1):
+        _load_k(cta, _kv_tile_start(cta, origin, work.steps - 1 - done), work.first_step + done)
+        if done == 0:
+            _load_q(cta, work.at, work.index)
+
+
 def run_qk_load_warp(cta: Cta) -> None:
-    """Loads Q and K. A work tile's first K goes before its Q, whose buffer the previous work tile releases last."""
-    step, work_count = Int32(0), cta.scheduler.work_count()
-    for work_index in cutlass.range(work_count, unroll=1):
-        work = cta.scheduler.work_tile(work_index)
-        kv_tiles = cta.mask(work).kv_tiles
-        origin = _kv_origin(cta, work)
-        if const_expr(cta.plan.persistent):
-            _prefetch_q(cta, work)
-        for done in cutlass.range(kv_tiles, unroll=1):
-            _load_k(cta, _kv_tile_start(cta, origin, kv_tiles - 1 - done), step)
-            if done == 0:
-                _load_q(cta, work, work_index)
-            step += 1
-    cta.pipeline("K").producer_tail(step)
-    for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
+    work_count, steps = for_each_work_tile(cta, partial(_load_q_and_k, cta), requests=True)
+    cta.pipeline("K").producer_tail(steps)
+    for q_stage in range(cta.plan.q_stages):
         cta.pipeline("Q", q_stage).producer_tail(work_count)
 
 
 @cute.jit
+def _load_all_v(cta: Cta, tail_loader: Any, work: WorkTile) -> None:
+    origin, tile_n = _kv_origin(cta, work.at), cta.plan.config.tile_n
+    for done in cutlass.range(work.steps, unroll=1):
+        at, step = _kv_tile_start(cta, origin, work.steps - 1 - done), work.first_step + done
+        valid_rows = cta.mask(work.at).keys - (work.steps - 1 - done) * tile_n
+        if const_expr(tail_loader is None):
+            _load_v(cta, at, step)
+        elif valid_rows < tile_n:
+            _load_v_tail(cta, tail_loader, at, valid_rows, step)
+        else:
+            _load_v(cta, at, step)
+
+
 def run_v_load_warp(cta: Cta) -> None:
     """Loads V. In a packed batch it also zeroes the rows that lie past a sequence's end."""
-    step, tile_n = Int32(0), cta.plan.config.tile_n
-    tail_loader = VTailLoader.create(cta.v_tail_barrier()) if const_expr(cta.plan.spec.varlen) else None
-    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
-        work = cta.scheduler.work_tile(work_index)
-        kv_tiles = cta.mask(work).kv_tiles
-        origin = _kv_origin(cta, work)
-        for done in cutlass.range(kv_tiles, unroll=1):
-            at = _kv_tile_start(cta, origin, kv_tiles - 1 - done)
-            valid_rows = cta.mask(work).keys - (kv_tiles - 1 - done) * tile_n
-            if const_expr(tail_loader is None):
-                _load_v(cta, at, step)
-            elif valid_rows < tile_n:
-                _load_v_tail(cta, tail_loader, at, valid_rows, step)
-            else:
-                _load_v(cta, at, step)
-            step += 1
-    cta.pipeline("V").producer_tail(step)
+    tail_loader = VTailLoader.create(cta.v_tail_barrier()) if cta.plan.spec.varlen else None
+    _, steps = for_each_work_tile(cta, partial(_load_all_v, cta, tail_loader))
+    cta.pipeline("V").producer_tail(steps)

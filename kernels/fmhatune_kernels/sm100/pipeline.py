@@ -22,17 +22,17 @@ mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [remote];
 }"""
 
 
-def _ptx(text: str, *operands: Any) -> None:
+def ptx(text: str, *operands: Any) -> None:
     values = [Int32(operand).ir_value() for operand in operands]
     llvm.inline_asm(None, values, text, "r," * len(values) + "~{memory}", has_side_effects=True)
 
 
 def fence_before_sync() -> None:
-    _ptx("tcgen05.fence::before_thread_sync;")
+    ptx("tcgen05.fence::before_thread_sync;")
 
 
 def fence_after_sync() -> None:
-    _ptx("tcgen05.fence::after_thread_sync;")
+    ptx("tcgen05.fence::after_thread_sync;")
 
 
 def fence_smem_for_gemm(ctas: int) -> None:
@@ -40,7 +40,7 @@ def fence_smem_for_gemm(ctas: int) -> None:
     cute.arch.fence_proxy("async.shared", space="cta")
     if ctas > 1:
         # Arrivals across a pair are relaxed, since a full release at cluster scope also waits for global memory.
-        _ptx("fence.release.sync_restrict::shared::cta.cluster;")
+        ptx("fence.release.sync_restrict::shared::cta.cluster;")
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,17 @@ class Pipeline:
     The pipeline holds no state. Each side counts the items that have passed, and an item's number gives its stage and
     its phase. `fenced` says that both sides may work on tensor memory. The pipelines of Q, K and V need no fences of
     their own, since the fence after a GEMM's last wait covers its earlier waits too.
+
+    In a pair, a wait that acquires also empties the L1. A `relaxed` one leaves tensor memory to those fences, and takes
+    a fence for shared memory alone if it has no such fences, or if its stages are `in_smem`.
     """
 
     barriers: cute.Pointer  # the full barriers of all stages, and then the empty ones
     stages: int
     ctas: int = 1
     fenced: bool = True
+    relaxed: bool = False
+    in_smem: bool = False
 
     def stage(self, item: Int32) -> Any:
         return Int32(Uint32(item) % self.stages) if self.stages > 1 else 0
@@ -75,9 +80,14 @@ class Pipeline:
             cute.arch.mbarrier_init(self.barriers + stage, full_arrivals)
             cute.arch.mbarrier_init(self.barriers + self.stages + stage, empty_arrivals)
 
-    def _wait(self, barrier: cute.Pointer, phase: Uint32, fence: bool = True) -> None:
-        bounded_wait(barrier, phase, "cluster" if self.ctas > 1 else "cta")
-        if self.fenced and fence:
+    def _wait(self, barrier: cute.Pointer, phase: Uint32, fence: bool | None) -> None:
+        if self.ctas > 1 and self.relaxed:
+            bounded_wait(barrier, phase, "relaxed.cluster")
+            if self.in_smem or not self.fenced:
+                ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
+        else:
+            bounded_wait(barrier, phase, "acquire.cluster" if self.ctas > 1 else "acquire.cta")
+        if self.fenced if fence is None else fence:
             fence_after_sync()
 
     def _arrive_as_warp(self, barrier: cute.Pointer) -> None:
@@ -86,7 +96,7 @@ class Pipeline:
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             if self.ctas > 1:
-                _ptx(_ARRIVE_AT_LEADER, barrier.toint())
+                ptx(_ARRIVE_AT_LEADER, barrier.toint())
             else:
                 cute.arch.mbarrier_arrive(barrier)
 
@@ -94,7 +104,7 @@ class Pipeline:
         with cute.arch.elect_one():
             tcgen05.commit(barrier, 0b11 if in_both_ctas and self.ctas > 1 else None, cta_group(self.ctas))
 
-    def producer_acquire(self, item: Int32, fence: bool = True) -> None:
+    def producer_acquire(self, item: Int32, fence: bool | None = None) -> None:
         """The producer waits until the item's stage is empty. Every stage starts empty."""
         self._wait(self._empty_barrier(item), self._phase(item) ^ 1, fence)
 
@@ -116,9 +126,9 @@ class Pipeline:
         for ahead in range(self.stages):
             self.producer_acquire(items + ahead, fence=False)
 
-    def consumer_wait(self, item: Int32) -> None:
+    def consumer_wait(self, item: Int32, fence: bool | None = None) -> None:
         """The consumer waits until the item has arrived."""
-        self._wait(self.full_barrier(item), self._phase(item))
+        self._wait(self.full_barrier(item), self._phase(item), fence)
 
     def consumer_release(self, item: Int32) -> None:
         """A consumer warp has finished with the item's stage."""

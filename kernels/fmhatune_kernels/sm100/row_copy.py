@@ -1,5 +1,6 @@
 """Copies a chunk of a thread's own row of a 128-row matrix between registers and tensor or shared memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Float32, Int32, cute
@@ -48,6 +49,17 @@ def store_smem(matrix: cute.Tensor, row: Int32, chunk: Any, values: cute.Tensor)
     for index in range(vectors):
         target = cute.local_tile(matrix[row, None], (VECTOR,), (chunk * vectors + index,))
         copy_vector(cute.local_tile(values, (VECTOR,), (index,)), target)
+
+
+def as_tensor(values: Sequence[Float32]) -> cute.Tensor:
+    tensor = cute.make_rmem_tensor(len(values), Float32)
+    for index, value in enumerate(values):
+        tensor[index] = value
+    return tensor
+
+
+def as_list(values: cute.Tensor) -> list[Float32]:
+    return [values[index] for index in range(cute.size(values))]
 
 
 def converted(values: cute.Tensor, dtype: Any) -> cute.Tensor:

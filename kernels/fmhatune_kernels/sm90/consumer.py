@@ -5,6 +5,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode
 from cutlass.cute.nvgpu.warpgroup import wait_group
 
+from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.device.mask import Mask
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.signature import element_type
@@ -13,22 +14,6 @@ from fmhatune_kernels.sm90.cta import Cta
 from fmhatune_kernels.sm90.fragments import by_rows
 from fmhatune_kernels.sm90.plan import WARPGROUP
 from fmhatune_kernels.sm90.softmax import Softmax, scale_rows
-
-
-@cute.jit
-def when(condition: Boolean, action: cutlass.Constexpr) -> None:
-    """A run-time `if`, for plain Python functions, whose own `if` the DSL does not trace."""
-    if condition:
-        action()
-
-
-@cute.jit
-def either(condition: Boolean, action: cutlass.Constexpr, otherwise: cutlass.Constexpr) -> None:
-    """A run-time `if` and `else`, for plain Python functions."""
-    if condition:
-        action()
-    else:
-        otherwise()
 
 
 class Consumer:

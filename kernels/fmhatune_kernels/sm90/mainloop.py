@@ -8,9 +8,10 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu.warpgroup import wait_group
 
+from fmhatune_kernels.device.branches import either, when
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.sm90 import fragments
-from fmhatune_kernels.sm90.consumer import Consumer, either, when
+from fmhatune_kernels.sm90.consumer import Consumer
 from fmhatune_kernels.sm90.cta import Cta
 from fmhatune_kernels.sm90.fragments import by_rows
 from fmhatune_kernels.sm90.instruction_order import compute_now

@@ -9,6 +9,7 @@ from cutlass import Boolean, Float32, cute
 
 from fmhatune_kernels.device.softmax import (
     INITIAL_ROW_MAX,
+    LARGEST_P,
     exp2,
     finalize_with_sink,
     log_sum_exp,
@@ -16,9 +17,6 @@ from fmhatune_kernels.device.softmax import (
     output_scale,
 )
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW
-
-# The largest P that a speculative step accepts. fp16 ends at 65,504; with bf16, it is O that must not overflow.
-_LARGEST_P = {"fp16": 2.0**15, "bf16": 2.0**30}
 
 Combine = Callable[[Float32, Float32], Float32]
 
@@ -103,7 +101,7 @@ class Softmax:
 
 def p_overflowed(tile_sums: Sequence[Float32], dtype: str) -> Boolean:
     """Whether any element of this warp's P may be too large. None is negative, so none is larger than their sum."""
-    return ~cute.arch.vote_all_sync(reduce(operator.add, tile_sums) <= _LARGEST_P[dtype])
+    return ~cute.arch.vote_all_sync(reduce(operator.add, tile_sums) <= LARGEST_P[dtype])
 
 
 def scale_rows(values: cute.Tensor, factors: Sequence[Float32] | cute.Tensor) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fmhatune.errors import UsageError
 from fmhatune_kernels.cost import KernelCost
-from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Family
+from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Config, Family, generator_of
 
 # The SMs of each architecture's usual cards, the commonest first: H100 and H200; B200 and GB200; B300 and GB300.
 SM_COUNTS = {"sm90": (132,), "sm100": (148, 152), "sm103": (148, 152)}
@@ -40,6 +40,12 @@ def current_family(arch: str, source_hash: str) -> Family | None:
     """The built-in family that generates the code with that source hash, if one still does."""
     families = families_of(arch) if arch in ARCHS else ()
     return next((family for family in families if family.source_hash == source_hash), None)
+
+
+def caveats_of(arch: str, config: Config) -> list[str]:
+    """What the user of a built-in family's config should know."""
+    families = families_of(arch) if arch in ARCHS else ()
+    return [text for family in families if family.name == generator_of(config) for text in family.caveats(config)]
 
 
 def on_card(family: Family, sm_count: int | None) -> Family:

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import getitem
@@ -15,8 +15,10 @@ from fmhatune_kernels.family import GENERATOR, Config, Family, Illegal, Value, g
 from fmhatune_kernels.problem import Spec
 
 Point = tuple[Value, ...]
+Knobs = Mapping[str, tuple[Value, ...]]
 Narrowing = Mapping[str, Sequence[object]]
 T = TypeVar("T")
+_REFINED_SHAPES = 500
 _TRUST = 40  # An estimate 2.5% worse makes a config less likely to be drawn by a factor of e.
 
 
@@ -37,18 +39,22 @@ def knob_distance(one: Value, other: Value | None) -> float:
     return 1
 
 
-def narrow(knobs: Mapping[str, tuple[Value, ...]], narrowing: Narrowing) -> dict[str, tuple[Value, ...]]:
-    """The knobs with only the values that `narrowing` asks for. Those may be given as themselves or as typed."""
+def narrow(knobs: Knobs, narrowing: Narrowing, on_request: Knobs | None = None) -> dict[str, tuple[Value, ...]]:
+    """The knobs with only the values that `narrowing` asks for. Those may be given as themselves or as typed.
+
+    `on_request` has further values, which a knob takes only if it is asked for them.
+    """
     narrowed = dict(knobs)
     for name, asked in narrowing.items():
         if name not in knobs:
             raise UsageError(f"unknown knob {name!r}: the knobs are {', '.join(knobs)}")
-        offered = [spell(value) for value in knobs[name]]
+        values = knobs[name] + (on_request or {}).get(name, ())
+        offered = [spell(value) for value in values]
         words = [spell(value).strip().lower() for value in asked]
         for word in words or [""]:
             if word not in offered:
                 raise UsageError(f"{name} has no value {word!r}: use {', '.join(offered)}")
-        narrowed[name] = tuple(value for value in knobs[name] if spell(value) in words)
+        narrowed[name] = tuple(value for value in values if spell(value) in words)
     return narrowed
 
 
@@ -58,6 +64,17 @@ def pin(config: Mapping[str, object]) -> dict[str, Sequence[object]]:
 
 def knobs_of(family: Family) -> dict[str, tuple[Value, ...]]:
     return {knob.name: knob.values for knob in family.knobs}
+
+
+def _narrowed(family: Family, narrowing: Narrowing) -> dict[str, tuple[Value, ...]]:
+    return narrow(knobs_of(family), narrowing, {knob.name: knob.retired for knob in family.knobs})
+
+
+def with_implied(family: Family, config: Mapping[str, T]) -> Mapping[str, T | Value]:
+    """A whole config from before some knobs existed, with the values that it implies. Any other stays as it is."""
+    implied = {knob.name: knob.implied for knob in family.knobs if knob.implied is not None}
+    whole = {**config, **{name: value for name, value in implied.items() if name not in config}}
+    return whole if len(whole) == len(family.knobs) and not implied.keys() & config.keys() else config
 
 
 def generators_for(families: Sequence[Family], spec: Spec) -> list[str]:
@@ -95,6 +112,9 @@ class Space:
 
     `points` are configs as values in the order of `knobs`. `centre` is the family's default, which a narrowing may
     leave out.
+
+    Crossing every knob with every other would give millions of points. So fine knobs are crossed with one another only
+    in the default's shape. The shapes near it have one of them changed at a time, and the others none.
     """
 
     knobs: dict[str, tuple[Value, ...]]
@@ -105,13 +125,31 @@ class Space:
     @classmethod
     def of(cls, family: Family, spec: Spec, narrowing: Narrowing | None = None) -> "Space":
         _require_support(family, spec)
-        space = cls(narrow(knobs_of(family), narrowing or {}), [], family.default(spec))
-        for point in itertools.product(*space.knobs.values()):
-            try:
-                family.plan(spec, space.config(point))
-                space.points.append(point)
-            except Illegal as illegal:
-                space.rejected[illegal.reason] += 1
+        space = cls(_narrowed(family, narrowing or {}), [], family.default(spec))
+
+        def legal(choices: Knobs, known: Container[Point] = ()) -> Iterator[Point]:
+            for point in itertools.product(*choices.values()):
+                try:
+                    if point not in known:
+                        family.plan(spec, space.config(point))
+                        yield point
+                except Illegal as illegal:
+                    space.rejected[illegal.reason] += 1
+
+        fine = {knob.name: space.knobs[knob.name] for knob in family.knobs if knob.fine}
+        usual = {name: (min(fine[name], key=lambda v: knob_distance(v, space.centre[name])),) for name in fine}
+        # A narrowing may have left a fine knob a usual value that no shape allows, and others that some do.
+        asked = [{name: (value,)} for name in fine if name in (narrowing or {}) for value in fine[name]]
+        tries = (usual | change for change in [{}, *asked] if not change or usual | change != usual)
+        shapes = next(filter(None, (list(legal(space.knobs | values)) for values in tries)), [])
+        found = dict.fromkeys(shapes)
+        if fine and shapes:
+            near = sorted(shapes, key=space._distance_from(space.centre))[:_REFINED_SHAPES]
+            changes = [(shape, {name: values}) for shape in near for name, values in fine.items()]
+            for shape, changed in [*changes, (near[0], fine)]:
+                fixed = {name: (value,) for name, value in space.config(shape).items()}
+                found |= dict.fromkeys(legal(fixed | changed, found))
+        space.points.extend(found)
         return space
 
     @property
@@ -180,7 +218,8 @@ class Space:
 def _complete(family: Family, spec: Spec, narrowing: Narrowing) -> Config:
     _require_support(family, spec)
     default = family.default(spec)
-    knobs = narrow(knobs_of(family), narrowing)
+    narrowing = pin(with_implied(family, {name: values[0] for name, values in narrowing.items()}))
+    knobs = _narrowed(family, narrowing)
     config = {name: values[0] if name in narrowing else default[name] for name, values in knobs.items()}
     try:
         family.plan(spec, config)
@@ -203,7 +242,7 @@ def is_legal(families: Sequence[Family], spec: Spec, config: Config) -> bool:
     family = next((family for family in families if family.name == generator_of(config)), None)
     if family is None or family.lacks(spec):
         return False
-    knobs = knobs_of(family)
+    knobs, config = {knob.name: knob.values + knob.retired for knob in family.knobs}, with_implied(family, config)
     if config.keys() != knobs.keys() or any(config[name] not in knobs[name] for name in knobs):
         return False
     try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from fmhatune.catalog.families import caveats_of
 from fmhatune.cli import options, output
 from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.records import PeerResult, Result, Study
@@ -96,6 +97,8 @@ def _show(outcome: "Outcome") -> None:
         output.say(f"      {output.confidence(best)}")
     if best.detail:
         output.say(f"warning: {best.detail}")
+    for caveat in caveats_of(outcome.study.arch, best.config):
+        output.say(f"note: {caveat}")
     top = sorted((trial for trial in outcome.trials if trial.status == "ok"), key=lambda trial: trial.rank)[:_SHOWN]
     unlike = [output.knobs(t.config, unlike=best.config) + " (tied)" * (t in outcome.tied) or "(the best)" for t in top]
     number = output.number

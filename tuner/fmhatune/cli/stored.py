@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
+from fmhatune.catalog.families import caveats_of
 from fmhatune.cli import options, output
 from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
@@ -161,6 +162,8 @@ def export(
             exporting.add_kernels(document, provider, out)
     if kept := exporting.write(out, document):
         output.remark(f"warning: {kept}")
+    for caveat in dict.fromkeys(text for best in found for text in caveats_of(best.study.arch, best.config)):
+        output.remark(f"note: {caveat}")
     estimated = "" if found[0].study.gpu else ": ranked by estimates, not measured"
     summary = f"wrote {out}: the best of {len(found)} problem(s) on {output.where(found[0].study)}{estimated}"
     (output.remark if as_json else output.say)(summary)

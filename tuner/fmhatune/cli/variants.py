@@ -18,7 +18,7 @@ from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.host.paths import require_writable
 from fmhatune.records import Variant
-from fmhatune_kernels.family import Config, Value
+from fmhatune_kernels.family import Config, Knob, Value
 from fmhatune_kernels.problem import Problem, Spec
 
 if TYPE_CHECKING:
@@ -39,6 +39,10 @@ class _Listing(NamedTuple):
 
     def configs(self) -> list[Config]:
         return [dict(zip(self.knobs, point, strict=True)) for point in self.points]
+
+
+def _meaning(knob: Knob) -> str:
+    return ". ".join([knob.meaning, *(f"{spell(value)!r} {text}" for value, text in knob.caveats)])
 
 
 @with_shape
@@ -63,7 +67,7 @@ def space(
             points = found.points if as_json else []
         else:
             points = list(map(found.point, found.sample(sample, seed)))
-        meanings, default = [knob.meaning for knob in family.knobs], found.default if found else None
+        meanings, default = list(map(_meaning, family.knobs)), found.default if found else None
         return _Listing(meanings, found.knobs, default, len(found), found.rejected, points)
 
     def listings(spec: Spec) -> list[_Listing]:
