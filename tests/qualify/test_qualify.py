@@ -74,9 +74,10 @@ def test_eight_cards_of_which_one_dies_and_a_value_that_hangs(tune, script, card
     assert not any(step["errors"] for step in only_run["steps"])
     assert [bool(card["error"]) for card in only_run["cards"]] == [True] + [False] * 7
     assert found["knobs"]["left_out"] == [f"{knob}={spell(value)}"]
-    assert [(each["result"]["config"][knob], each["result"]["status"]) for each in found["failures"]] == [
-        (value, "timeout")
-    ]
+    # Another value may be legal only beside it, so it can hang more than once, but only on the first problem.
+    failed = [each["result"] for each in found["failures"]]
+    assert all(each["problem"] == HEADLINE.to_json() for each in failed)
+    assert {(each["config"][knob], each["status"]) for each in failed} == {(value, "timeout")}
     assert found["cells"].keys() == set(map(str, GRID))
     assert all(cell["peers"][0]["speedup"] for cell in found["cells"].values())
     assert found["p_path"][str(HEADLINE)]["answer"] == "tmem"
@@ -90,7 +91,7 @@ def test_eight_cards_of_which_one_dies_and_a_value_that_hangs(tune, script, card
     assert not Path("out.tar.gz.work").exists()
 
     assert tune("merge out.tar.gz --json").json["added"] == found["results"]
-    assert sum(result.config[knob] == value for result in Store("results.db").results()) == 1
+    assert sum(result.config[knob] == value for result in Store("results.db").results()) == len(failed)
 
     cards(1, "sm100")
     Path("GPU-qualify-0.dead").unlink()
