@@ -1,7 +1,6 @@
 """How well the estimate ranks measurements that it was not fitted to.
 
 python benchmarks/estimate.py                     on results.db and the landscapes, from the plan and the spills
-python benchmarks/estimate.py --counts            with the emulator's counts for the landscapes, which compiles them
 python benchmarks/estimate.py --fit results.db    prints the constants that best fit its suites at all lengths but 4k
 """
 
@@ -9,19 +8,15 @@ import argparse
 import math
 import random
 from collections import defaultdict
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pandas
 
-from fmhatune.build.provider import open_provider
 from fmhatune.catalog.families import family_of
 from fmhatune.catalog.suites import SUITES
-from fmhatune.devices.emulator_worker import count_work
 from fmhatune.devices.replay import Landscape
 from fmhatune.estimate.analytic import Constants, seconds
-from fmhatune.records import Variant
 from fmhatune.store.results import Store
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config
@@ -76,24 +71,18 @@ def report(name: str, problem: Problem, rows: list[Measured]) -> None:
     print(f"{name}: Spearman {pairs.rank().corr().iloc[0, 1]:.3f} over {len(rows)} variants (target: 0.8)")
 
 
-def judge(path: Path, counts: bool) -> None:
+def judge(path: Path) -> None:
     landscape, rows = Landscape.read(path), []
     problem = landscape.problem
-    with closing(open_provider()) as provider:
-        for point, us in landscape.times_us.items():
-            config = dict(zip(landscape.knobs, point, strict=True))
-            kernel = cost_of(landscape.arch, problem, config)
-            if counts:
-                folder = provider.fetch(Variant(landscape.arch, problem.spec, config)).folder
-                kernel = kernel._replace(work=count_work(folder, problem.spec, kernel))
-            rows += [(kernel, landscape.spill_bytes[point], us)] if us else []
+    for point, us in landscape.times_us.items():
+        kernel = cost_of(landscape.arch, problem, dict(zip(landscape.knobs, point, strict=True)))
+        rows += [(kernel, landscape.spill_bytes[point], us)] if us else []
     report(path.stem, problem, rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--fit", type=Path, metavar="DB")
-    parser.add_argument("--counts", action="store_true")
     flags = parser.parse_args()
     if flags.fit:
         print(fit(flags.fit))
@@ -102,4 +91,4 @@ if __name__ == "__main__":
             if shape not in FITTED:
                 report(str(shape), shape, measured)
         for path in LANDSCAPES:
-            judge(path, flags.counts)
+            judge(path)

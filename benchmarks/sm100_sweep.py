@@ -74,9 +74,7 @@ def choose(seed: int) -> list[Point]:
         else:
             missing.remove(pair)
     covered = set().union(*map(pairs_of, chosen))
-    print(
-        f"{len(chosen)} variants cover {len(covered)} pairs; {total - len(covered)} are illegal", flush=True
-    )
+    print(f"{len(chosen)} variants cover {len(covered)} pairs; {total - len(covered)} are illegal", flush=True)
     return chosen
 
 

@@ -6,8 +6,8 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from fmhatune.estimate.explanation import Explanation
 from fmhatune.operations import flops_of
-from fmhatune_kernels.cost import Work
 from fmhatune_kernels.family import FIRST_GENERATOR, Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import Signature, first_signature
@@ -63,12 +63,12 @@ class Resources:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the gate says of a kernel. `work` is what the emulator counted, if it was the device."""
+    """What the gate says of a kernel. `modelled` is what the timing model says, if the emulator was the device."""
 
     status: Status
     rel_error: float | None = None
     detail: str | None = None
-    work: Work | None = None
+    modelled: Explanation | None = None
 
 
 @dataclass(frozen=True)

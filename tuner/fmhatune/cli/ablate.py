@@ -87,3 +87,6 @@ def _show(found: "Ablation") -> None:
     output.say(
         f"answer: {spell(found.answer)}{'' if found.measured else ' (by estimates: nothing was timed on a GPU)'}"
     )
+    if found.reason:
+        output.say(f"reason: {found.reason}")
+        output.say(found.models[0].label)

@@ -13,6 +13,7 @@ from typer import Option
 from fmhatune.catalog.families import caveats_of
 from fmhatune.cli import options, output
 from fmhatune.cli.problem_flags import Shape, with_shape
+from fmhatune.estimate.explanation import CHECKED
 from fmhatune.records import PeerResult, Result, Study
 from fmhatune.workload import parsing
 
@@ -121,7 +122,8 @@ def _row(name: str, who: Result | PeerResult, note: str) -> list[str | None]:
 def _say_how_to_measure(shape: Shape, study: Study, family: Path | None) -> None:
     words = replace(shape, arch=study.arch).words()
     output.remark(f"Nothing was timed: this machine has no {study.arch} GPU. The kernels were compiled and emulated,")
-    output.remark("and any speeds above are estimates. To measure them:")
+    output.remark("and any speeds above are estimates from the timing model, which `tune explain` gives reasons for.")
+    output.remark(f"That model is {CHECKED[study.arch]}. To measure them:")
     building = [*words, "--family", str(family)] if family else words
     output.remark(f"  here:             tune build {shlex.join(building)} --out kernels.bundle")
     output.remark(f"  on the GPU host:  tune fmha {shlex.join(words)} --bundle kernels.bundle")

@@ -10,7 +10,20 @@ from typing import Annotated, Any
 import typer
 
 import fmhatune
-from fmhatune.cli import ablate, bench, compare, fmha, inspect, machine, output, qualify, stored, variants, views
+from fmhatune.cli import (
+    ablate,
+    bench,
+    compare,
+    explain,
+    fmha,
+    inspect,
+    machine,
+    output,
+    qualify,
+    stored,
+    variants,
+    views,
+)
 from fmhatune.errors import UsageError
 from fmhatune.host.machine import unusable
 
@@ -25,7 +38,7 @@ for command in (variants.space, variants.build, variants.check, bench.bench, abl
     app.command()(command)
 for command in (stored.best, stored.query, stored.export, stored.merge, views.report, views.serve, views.notebook):
     app.command()(command)
-for command in (machine.emulate, machine.doctor):
+for command in (explain.explain, machine.emulate, machine.doctor):
     app.command()(command)
 app.command()(qualify.qualify)
 app.add_typer(inspect.app, name="inspect")

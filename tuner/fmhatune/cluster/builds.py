@@ -8,7 +8,6 @@ from fmhatune.cluster import node
 from fmhatune.cluster.session import Session
 from fmhatune.devices.emulator import Emulator
 from fmhatune.records import Variant, Verdict
-from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.problem import Problem
 
 _LEAST_JOBS = 8  # More than there are CPUs only queue in Ray, and are there for nodes that join.
@@ -40,8 +39,8 @@ class RayEmulator(Emulator):
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def check(self, artifact: Artifact, kernel: KernelCost | None, strict: bool) -> Verdict:
-        verdict: Verdict = self._session.run(node.emulate, artifact, node.pack(artifact.folder), kernel, strict)
+    def check(self, artifact: Artifact, problem: Problem | None, strict: bool) -> Verdict:
+        verdict: Verdict = self._session.run(node.emulate, artifact, node.pack(artifact.folder), problem, strict)
         return verdict
 
     def close(self) -> None:

@@ -7,19 +7,18 @@ import torch
 
 from fmhatune import emulator
 from fmhatune.check.gate import Gate
+from fmhatune.errors import UsageError
+from fmhatune.estimate.explanation import Explanation
+from fmhatune.estimate.modelled import explanation_of, time_ours
 from fmhatune.launch.call import completed
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.operations import operation_of
-from fmhatune.operations.forward.cases import problem_for
 from fmhatune.operations.operation import Case
 from fmhatune.records import Verdict
-from fmhatune_kernels.cost import KernelCost, Work
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import with_role
 
 _CPU = torch.device("cpu")
-_FEW_STEPS, _MORE_STEPS = 2, 6
-_NO_WAITING = 2  # the seed at which asynchronous work finishes at once
 
 
 def launches_of(folder: Path, problem: Problem) -> list[emulator.Launch]:
@@ -32,26 +31,22 @@ def launches_of(folder: Path, problem: Problem) -> list[emulator.Launch]:
     return kernel.launches(call)
 
 
-def count_work(folder: Path, spec: Spec, kernel: KernelCost) -> Work:
-    """The work of one step: the emulator's counts for a work tile over many KV tiles, less those over fewer."""
-    span, totals = kernel.rows * kernel.ctas, []
-    for steps in (_FEW_STEPS, _FEW_STEPS + _MORE_STEPS):
-        keys = (span // kernel.keys + steps) * kernel.keys
-        problem = problem_for(spec, span, keys, window=(keys, 0), softcap=30.0)
-        totals.append(emulator.run(launches_of(folder, problem)[0], seed=_NO_WAITING).counts.totals())
-    step = {unit: (totals[1][unit] - totals[0][unit]) / _MORE_STEPS / kernel.ctas for unit in totals[0]}
-    step["exp"] += step["special"]
-    step["shared_bytes"] += kernel.chip.shared_bytes * step["bank_conflicts"]
-    return Work(*(step[unit] for unit in Work._fields))
+def model(folder: Path, problem: Problem) -> Explanation:
+    return explanation_of(time_ours(folder, problem))
 
 
-def check(folder: Path, spec: Spec, kernel: KernelCost | None = None, strict: bool = True) -> Verdict:
+def check(folder: Path, spec: Spec, problem: Problem | None = None, strict: bool = True) -> Verdict:
     """Puts a kernel through the hard cases, which stand for a real shape.
 
-    Given the kernel's cost, it counts its work too.
+    Given a problem, it also times a kernel that passes on the model. One that the model refuses has still passed.
     """
     verdict = Gate(operation_of(spec).checks().hard_cases(spec), _CPU).judge(EmulatedKernel(folder, strict=strict))
-    return replace(verdict, work=count_work(folder, spec, kernel)) if kernel and verdict.status == "ok" else verdict
+    if problem is None or verdict.status != "ok":
+        return verdict
+    try:
+        return replace(verdict, modelled=model(folder, problem))
+    except UsageError as refusal:
+        return replace(verdict, detail=f"it has no modelled speed: {refusal}")
 
 
 def dump(folder: Path, problem: Problem, into: Path) -> None:

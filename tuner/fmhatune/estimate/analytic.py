@@ -9,7 +9,7 @@ import numpy as np
 
 from fmhatune.estimate.work_distribution import Counts, work_distribution
 from fmhatune.operations import bytes_of, flops_of
-from fmhatune_kernels.cost import KernelCost, Work
+from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem
 
@@ -83,16 +83,11 @@ def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Const
     return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
 
 
-def estimated_tflops(
-    family: Family, problem: Problem, config: Config, spill_bytes: int = 0, counted: Work | None = None
-) -> float | None:
-    """A config's estimated speed, or None if its family gives no cost.
-
-    Work that the emulator `counted` takes the place of the plan's.
-    """
+def estimated_tflops(family: Family, problem: Problem, config: Config, spill_bytes: int = 0) -> float | None:
+    """A config's estimated speed, or None if its family gives no cost."""
     if (kernel := family.cost_of(problem.spec, config)) is None:
         return None
-    return flops_of(problem) / seconds(problem, kernel._replace(work=counted or kernel.work), spill_bytes) / 1e12
+    return flops_of(problem) / seconds(problem, kernel, spill_bytes) / 1e12
 
 
 def prior_for(family: Family | None, problem: Problem) -> Callable[[Config], float]:

@@ -3,11 +3,12 @@
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fmhatune.catalog.space import Narrowing, Space
+from fmhatune.catalog.space import Narrowing, Space, spell
 from fmhatune.errors import UsageError
+from fmhatune.estimate.explanation import Explanation, contrast
 from fmhatune.measure.contender import DUEL, FINAL, Pace
 from fmhatune.measure.ratio import Change, Interval, change, time_ratio
 from fmhatune.records import Result, config_key
@@ -41,7 +42,8 @@ class Entry:
 class Ablation:
     """What one knob is worth.
 
-    `bests` has each value's best, the fastest first. Each pair's first entry has the fastest's value.
+    `bests` has each value's best, the fastest first. Each pair's first entry has the fastest's value. With no GPU,
+    `models` has what the timing model says of each of the `bests`.
     """
 
     problem: Problem
@@ -51,6 +53,7 @@ class Ablation:
     illegal: dict[Value, str]
     bests: list[Entry]
     pairs: list[list[Entry]]
+    models: list[Explanation] = field(default_factory=list)
 
     def value(self, entry: Entry) -> Value:
         return entry.result.config[self.knob]
@@ -68,6 +71,18 @@ class Ablation:
         changes = {entry.change for entry in self.bests[1:]}
         return self.value(self.bests[0]) if changes <= {"slower"} else TIE if "same" in changes else UNDECIDED
 
+    @property
+    def reason(self) -> str | None:
+        """Why, by the timing model: what limits the fastest, and what costs each other value more."""
+        if not self.models:
+            return None
+        names = [f"{self.knob}={spell(self.value(entry))}" for entry in self.bests]
+        sentences = [f"With {names[0]}, {self.models[0].verdict}."]
+        for name, model in zip(names[1:], self.models[1:], strict=True):
+            ratio = model.modelled_us / self.models[0].modelled_us
+            sentences.append(f"{name} takes {ratio:.2f} times as long: {contrast(model, self.models[0])}.")
+        return " ".join(sentences)
+
     def to_json(self) -> dict[str, Any]:
         ratios = {entry: self.matched(entry) for entry in self.trials}
         return {
@@ -76,6 +91,8 @@ class Ablation:
             "evidence": "measured" if self.measured else "emulated",
             "note": None if self.measured else "The ratios are estimates. Nothing was timed on a GPU.",
             "answer": self.answer,
+            "reason": self.reason,
+            "models": [model.to_json() for model in self.models],
             "illegal": [{"value": value, "reason": reason} for value, reason in self.illegal.items()],
             "bests": [
                 {"value": self.value(e), "trials": self.trials[self.value(e)], **e.to_json()} for e in self.bests
@@ -143,6 +160,15 @@ def _pairs(
     return [pair for pair in pairs if pair]
 
 
+def _models(context: TuningContext, bests: Sequence[Entry]) -> list[Explanation]:
+    """What the timing model says of each, if they were all ranked by it."""
+    results = [entry.result for entry in bests]
+    if not context.emulator or not all(result.estimated_tflops for result in results):
+        return []
+    variants = [context.variant(result.study.problem, result.config) for result in results]
+    return [context.emulator.model(context.provider.fetch(variant), results[0].study.problem) for variant in variants]
+
+
 def ablate(
     context: TuningContext,
     store: Store,
@@ -170,4 +196,4 @@ def ablate(
     bests = _side_by_side(context, [side[0] for side in sides.values()], FINAL[context.timing], True) if sides else []
     sides = {(value := entry.result.config[knob]): sides[value] for entry in bests}
     matched = _pairs(context, knob, spaces, sides, pairs) if bests else []
-    return Ablation(problem, knob, context.gpu is not None, counts, illegal, bests, matched)
+    return Ablation(problem, knob, context.gpu is not None, counts, illegal, bests, matched, _models(context, bests))

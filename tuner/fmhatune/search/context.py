@@ -15,7 +15,7 @@ from fmhatune.errors import UsageError
 from fmhatune.estimate.analytic import estimated_tflops
 from fmhatune.host import machine
 from fmhatune.measure.contender import OURS, Contender
-from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict
+from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict, tflops
 from fmhatune_kernels.family import Config, Family, generator_of
 from fmhatune_kernels.problem import Problem
 
@@ -121,18 +121,16 @@ class TuningContext:
         return Variant(self.arch, problem.spec, config)
 
     def prepare(self, problem: Problem, config: Config) -> Future[Prepared]:
-        return self._threads.submit(self._prepare, self.variant(problem, config))
+        return self._threads.submit(self._prepare, problem, config)
 
-    def _prepare(self, variant: Variant) -> Prepared:
-        artifact = self.provider.fetch(variant)
+    def _prepare(self, problem: Problem, config: Config) -> Prepared:
+        artifact = self.provider.fetch(self.variant(problem, config))
         if artifact.error:
             return Prepared(artifact, Verdict("build_failed", None, artifact.error))
         if not self.emulator:
             return Prepared(artifact)
-        family = self.family(variant.generator)
-        kernel = family.cost_of(variant.spec, variant.config) if family else None
         # Ours keep to the letter of the PTX manual. Other people's may take the liberties that FA4 takes.
-        return Prepared(artifact, self.emulator.check(artifact, kernel, strict=self.provider.family_name is None))
+        return Prepared(artifact, self.emulator.check(artifact, problem, strict=self.provider.family_name is None))
 
     def dump(self, problem: Problem, prepared: Prepared, into: Path) -> None:
         """Writes the problem's launch folder, unless the variant did not build."""
@@ -148,10 +146,11 @@ class TuningContext:
             verdict = self.gpu.check(study.problem, prepared.contender)
         evidence: Evidence = "compiled" if artifact.error else "measured" if self.gpu else "emulated"
         result = Result(study, artifact.variant.config, verdict.status, evidence, artifact.resources)
-        if verdict.status == "ok" and (family := self.family(result.generator)):
+        if verdict.modelled:
+            result = replace(result, estimated_tflops=tflops(study.problem, verdict.modelled.modelled_us))
+        elif self.gpu and verdict.status == "ok" and (family := self.family(result.generator)):
             spills = artifact.resources.spill_bytes or 0
-            estimate = estimated_tflops(family, study.problem, result.config, spills, verdict.work)
-            result = replace(result, estimated_tflops=estimate)
+            result = replace(result, estimated_tflops=estimated_tflops(family, study.problem, result.config, spills))
         return replace(result, rel_error=verdict.rel_error, detail=verdict.detail)
 
     def try_config(self, problem: Problem, config: Config) -> tuple[Result, Contender]:
