@@ -19,6 +19,7 @@ from fmhatune.catalog.space import is_legal, spell
 from fmhatune.deploy.table import read_table
 from fmhatune.host import machine
 from fmhatune.qualify import steps
+from fmhatune.qualify.model_check import ModelCheck
 from fmhatune.qualify.problems import GRID, HEADLINE, ONE_FOR_EACH_SPEC, PACKED
 from fmhatune.qualify.workspace import Workspace
 from fmhatune.store.results import Store
@@ -59,6 +60,7 @@ def cards(script, monkeypatch):
         monkeypatch.setattr(machine, "cards", lambda: here)
 
     monkeypatch.setattr(Workspace, "launch_writer", "support.standins:write_launch_folder")
+    monkeypatch.setattr(ModelCheck, "model", "support.standins:modelled_cycles")
     return install
 
 
@@ -83,7 +85,12 @@ def test_eight_cards_of_which_one_dies_and_a_value_that_hangs(tune, script, card
     assert found["p_path"][str(HEADLINE)]["answer"] == "tmem"
     assert [each["passed"] == each["variants"] > 0 for each in found["packed"].values()] == [True] * len(PACKED)
 
+    best = found["cells"][str(HEADLINE)]["best"]
+    cycles = [each["measured_cycles"] for each in found["model"].values() if each["problem"] == best["problem"]]
+    assert min(cycles) == round(best["time_us"] * 1755)
+
     files = members("out.tar.gz")
+    assert "The median error is" in files["summary.md"].decode()
     assert json.loads(files[f"{found['failures'][0]['launch']['folder']}/kernel.ptx"])[knob] == value
     assert f"{knob}={spell(value)}" in files["summary.md"].decode()
     Path("export.json").write_bytes(files["export.json"])

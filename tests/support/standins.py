@@ -60,6 +60,10 @@ def write_launch_folder(kernel_folder, problem, detail, into):
     return "the problem"
 
 
+def modelled_cycles(kernel_folder, problem):
+    return {"modelled_cycles": 193_050, "modelled_sms": 148}
+
+
 def open_gpu(patience_seconds):
     """On a node of a test's cluster."""
     Gpu.worker_class = "support.standins:GpuWorker"

@@ -23,6 +23,7 @@ from fmhatune.devices.pool import Pool
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.qualify.knob_values import KnobValues
+from fmhatune.qualify.model_check import ModelCheck
 from fmhatune.qualify.problems import GRID, HEADLINE, ONE_FOR_EACH_SPEC, UNMASKED
 from fmhatune.qualify.shortlist import ShortlistCompiler
 from fmhatune.qualify.steps import Steps, Turn
@@ -63,16 +64,18 @@ class _Step(NamedTuple):
     name: str
     share: float  # of the whole time, at most
     work: Callable[[Turn], None]
+    needs_a_card: bool = True  # If not, the next steps start beside it.
 
 
-def _agenda(steps: Steps, trials: int) -> list[_Step]:
-    """The steps, most valuable first. The first seven answer every question once, and the rest sharpen the answers."""
+def _agenda(steps: Steps, model_check: ModelCheck, trials: int) -> list[_Step]:
+    """The steps, most valuable first. Those up to the grid's first race answer every question once."""
     headline, first, per_path = min(trials, 64), min(trials, 32), min(trials, 12)
     return [
         _Step("each knob value", 0.3, steps.knob_values),
         _Step("hd 64 at 4k beside the peers", 0.15, partial(steps.beside_the_peers, problems=[HEADLINE])),
         _Step("a search of hd 64 at 4k", 0.1, partial(steps.search, problems=[HEADLINE], trials=headline)),
         _Step("the path of P", 0.35, partial(steps.p_path, problems=UNMASKED, trials=per_path, pairs=2)),
+        _Step("the timing model against the card", 1, model_check.run, needs_a_card=False),
         _Step("a small packed O", 0.08, steps.packed),
         _Step("the grid beside the peers", 1, partial(steps.beside_the_peers, problems=GRID)),
         _Step("a short search of the grid", 1, partial(steps.search, problems=GRID, trials=first)),
@@ -117,7 +120,9 @@ class _Qualification:
         self._options, self._builder, self._gpus, self._say = options, builder, gpus, say
         self._workspace = Workspace(options.out, builder.provider, builder.study(HEADLINE))
         self._steps = Steps(builder, self._workspace, values, say)
+        self._model_check = ModelCheck(self._workspace)
         self._started_at = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self._closing = False
         self._done: list[dict[str, Any]] = []
 
     @property
@@ -149,7 +154,7 @@ class _Qualification:
         seconds = min(max(step.share * self._options.seconds, _SHORTEST_STEP_SECONDS), builder.seconds_left)
         turn = Turn(builder.provider, builder.pool, began + seconds)
         self._say(f"[{self._elapsed:.0f} s] {step.name}")
-        entry: dict[str, Any] = {"name": step.name, "state": "cut short", "errors": turn.errors}
+        entry: dict[str, Any] = {"name": step.name, "state": "cut short", "errors": turn.errors, "seconds": None}
         self._done.append(entry)
         try:
             step.work(turn)
@@ -157,31 +162,38 @@ class _Qualification:
         finally:
             turn.stop()
             entry["seconds"] = round(time.monotonic() - began, 1)
-        for error in turn.errors:
+        for error in () if self._closing else turn.errors:  # Ending the workers causes errors of its own.
             self._say(f"warning: {error}")
 
     def _take_steps(self) -> str:
         """Takes the steps, and says how the run ended."""
-        pool, checkpoint = self._builder.pool, None
+        pool, checkpoint, beside = self._builder.pool, None, []
         pool.warm_up(HEADLINE)
         in_background(self._steps.build_ahead)
-        for step in _agenda(self._steps, self._options.trials):
+        for step in _agenda(self._steps, self._model_check, self._options.trials):
             if not (pool.size and self._builder.seconds_left):
                 self._done.append({"name": step.name, "state": "not reached", "errors": [], "seconds": 0.0})
+                continue
+            if not step.needs_a_card:
+                beside.append(in_background(self._take, step))
                 continue
             self._take(step)
             self._record("still running")
             if checkpoint is None or checkpoint.done():
                 checkpoint = in_background(self._workspace.checkpoint)
+        wait(beside, self._builder.seconds_left)
         if not pool.size:
             return "no card left"
         return "finished" if all(step["state"] == "done" for step in self._done) else "out of time"
 
     def _close(self, ending: str) -> dict[str, Any]:
         """Ends the workers and writes the archive. A card that hangs as it is closed holds up neither."""
+        self._closing = True
         self._builder.stop()
         self._record(ending)
-        closers = [in_background(part.close) for part in (self._builder.pool, self._builder.provider)]
+        closers = [
+            in_background(part.close) for part in (self._builder.pool, self._builder.provider, self._model_check)
+        ]
         content = self._workspace.seal(self._options.closing_seconds * _EXPORT_SHARE)
         wait(closers, min((self._options.seconds - self._elapsed) / 4, self._options.closing_seconds))
         return content

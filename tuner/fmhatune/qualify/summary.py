@@ -18,7 +18,7 @@ def _quoted(text: object) -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [list(map(str, row)) for row in (headings, *rows)]
+    cells = [["" if cell is None else str(cell) for cell in row] for row in (headings, *rows)]
     if len(cells) == 1:
         return ["There is no result yet.", ""]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -103,6 +103,22 @@ def _p_path(comparisons: Sequence[Entry]) -> list[str]:
     return _table(headings, rows)
 
 
+def _model(comparisons: Entry) -> list[str]:
+    rows, errors = [], []
+    for each in sorted(
+        comparisons.values(), key=lambda each: (Problem(**each["problem"]).order, each["measured_cycles"])
+    ):
+        errors.append(each["modelled_cycles"] / each["measured_cycles"] - 1)
+        cycles = each["measured_cycles"], each["modelled_cycles"]
+        rows.append([_title(each["problem"]), f"{each['mhz']:.0f}", *cycles, f"{errors[-1]:+.1%}"])
+    lines = _table(["a variant of", "MHz", "measured cycles", "modelled cycles", "error"], rows)
+    if errors:
+        sizes = list(map(abs, errors))
+        lines += [f"The median error is {statistics.median(sizes):.1%}, and the worst {max(sizes):.1%}."]
+        lines += [f"The model is of a card with {next(iter(comparisons.values()))['modelled_sms']} SMs.", ""]
+    return lines
+
+
 def _packed(packed: Entry) -> list[str]:
     rows = [(_title(each["problem"]), each["variants"], each["passed"]) for each in packed.values()]
     return _table(["problem", "variants", "passed"], sorted(rows))
@@ -135,6 +151,7 @@ def summary(journal: Entry) -> str:
         "Knob values": _knobs(journal["knobs"]),
         "Measured TFLOP/s, beside the peers": _cells(_in_grid_order(journal["cells"])),
         "The path of P": _p_path(_in_grid_order(journal["p_path"])),
+        "The timing model against the card": _model(journal["model"]),
         "A small packed O at the start of an allocation": _packed(journal["packed"]),
         "Failures": _failures(journal["failures"]),
         "Versions": _versions(journal),
