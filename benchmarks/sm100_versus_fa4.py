@@ -1,99 +1,114 @@
-"""Compares the work of the default Blackwell kernels with FlashAttention-4's, for a 128 x 128 tile in steady state.
+"""Compares the Blackwell defaults with FlashAttention-4 at 4k on the timing model. Every figure is modelled.
 
-    python benchmarks/sm100_versus_fa4.py
+    python benchmarks/sm100_versus_fa4.py [--arch sm103] [--doubts] [--paths] [--jobs N]
 
-These are counts, not timings, and need no GPU. Instructions are one warp's pass through the softmax loop in the SASS.
-Exponentials and shared-memory bytes are the emulator's counts for a longer run less those for a shorter one, which
-leaves out what is done once for each work tile. Exits 1 if a default with P in tensor memory spills, or passes
-1.05 times the peer on any count.
+`--doubts` also moves each uncertain constant of the model by 30% either way, and gives the least ratio. `--paths` also
+times the best config with P in shared memory. It needs no GPU, and exits 1 if a target is missed or a default spills.
 """
 
+import argparse
 import itertools
+import multiprocessing
 import sys
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import torch
-from sm100_sass import opcode, softmax_loop, stack_bytes
-
-from fmhatune import emulator
 from fmhatune.build.compiler import Compiler
-from fmhatune.operations.forward.cases import make_call
-from fmhatune.operations.operation import Case
-from fmhatune.peers import fa4_build
+from fmhatune.catalog.families import family_of
+from fmhatune.emulator import clock
+from fmhatune.estimate.explanation import Explanation
+from fmhatune.estimate.modelled import explanation_of, time_fa4, time_ours
 from fmhatune.records import Variant
-from fmhatune_kernels.problem import Problem
+from fmhatune_kernels.family import Config
+from fmhatune_kernels.problem import HEAD_SIZES, Problem
 
-LIMIT = 1.05
-_TILE, _QUERIES, _KEYS = 128, 512, (1024, 2048)
-
-Arguments = Callable[[dict[str, Any]], list[Any]]
-
-
-class Work(NamedTuple):
-    instructions: int
-    exponentials: float
-    shared_bytes: float
-
-
-def _totals(folder: Path, arguments: Arguments, problem: Problem, keys: int) -> dict[str, int]:
-    case = Case("steady state", Problem(problem.hd, _QUERIES, keys, 1, 1, 1, causal=problem.causal))
-    q, k, v, scale = map(make_call(case, torch.device("cpu")).get, ("q", "k", "v", "scale"))
-    values = {"q": q, "k": k, "v": v, "o": torch.empty_like(q), "lse": torch.empty(1, 1, _QUERIES)}
-    given = arguments({**values, "scale": scale})
-    names = [name for name, tensor in values.items() if any(tensor is argument for argument in given)]
-    outcome = emulator.run(emulator.capture(folder, given, names), seed=0)
-    if outcome.findings:
-        raise SystemExit(f"{folder} did not run: {outcome.findings[0].message}")
-    return outcome.counts.totals()
-
-
-def measure(folder: Path, arguments: Arguments, problem: Problem) -> Work:
-    loop = softmax_loop(folder)
-    if sum(opcode(line) == "LDTM.x32" for line in loop) * 32 != _TILE:
-        raise SystemExit(f"a pass through the softmax loop in {folder} is not one tile of {_TILE} keys")
-    short, long = (_totals(folder, arguments, problem, keys) for keys in _KEYS)
-    tiles = _QUERIES * (_KEYS[1] - _KEYS[0]) / _TILE**2
-    work = Work(len(loop), *((long[unit] - short[unit]) / tiles for unit in ("exp", "shared_bytes")))
-    if work.exponentials != _TILE * sum(opcode(line) == "MUFU.EX2" for line in loop):
-        raise SystemExit(f"the emulator and the SASS of {folder} disagree on a tile's exponentials")
-    return work
+TARGETS = {64: 1.10, 128: 1.0, 256: 1.0}
+TARGET_IN_DOUBT = 0.97
+# The latencies and bandwidths that nobody has published for a B200, or that rest on a single source.
+UNCERTAIN = (
+    "mma_queue",
+    "mma_latency",
+    "pair_latency",
+    "tmem_load_latency",
+    "tmem_store_latency",
+    "special_latency",
+    "arrive_latency",
+    "poll_latency",
+    "remote_signal",
+    "line_fetch",
+    "tma_latency",
+    "l2_latency",
+    "dram_latency",
+    "load_bytes",
+    "store_bytes",
+    "l2_load_bytes",
+    "cta_turnover",
+)
+# By head size, how the best config found with P in shared memory differs from the default.
+IN_SHARED_MEMORY: dict[int, Config] = {64: {}, 128: {}, 256: {}}
 
 
-def _our_arguments(values: dict[str, Any]) -> list[Any]:
-    return [*values.values(), 0, 148]
+def modelled(folder: Path, problem: Problem, machine: clock.Machine) -> Explanation:
+    time = time_fa4 if (folder / "call.json").exists() else time_ours
+    return explanation_of(time(folder, problem, machine))
 
 
-def compare(compiler: Compiler, problem: Problem) -> bool:
-    peer = compiler.fetch_fa4("sm100", problem)
-    if peer is None:
+def doubted(machine: clock.Machine) -> dict[str, clock.Machine]:
+    def moved(name: str, factor: float) -> clock.Machine:
+        value = getattr(machine, name)
+        return replace(machine, **{name: round(value * factor) if isinstance(value, int) else value * factor})
+
+    return {f"{name} x {factor}": moved(name, factor) for name in UNCERTAIN for factor in (0.7, 1.3)}
+
+
+def describe(name: str, timing: Explanation) -> str:
+    busy = ", ".join(f"{unit} {timing.busy[unit]:.0%}" for unit in ("tensor", "exp", "smem"))
+    return f"  {name}: {timing.modelled_us:.1f} us, {timing.cycles_per_step:.0f} cycles a step, {timing.limit}; {busy}"
+
+
+def compare(compiler: Compiler, pool: ProcessPoolExecutor, problem: Problem, options: argparse.Namespace) -> bool:
+    machine, default = clock.machine_for(options.arch), family_of(options.arch).default(problem.spec)
+    ours, fa4 = compiler.fetch(Variant(options.arch, problem.spec, default)), compiler.fetch_fa4(options.arch, problem)
+    if fa4 is None:
         raise SystemExit("this needs the peer: pip install 'fmhatune[fa4]'")
-    theirs = measure(peer, lambda values: fa4_build.arguments(peer, values), problem)
-    label = f"hd {problem.hd:3} {'causal' if problem.causal else 'full':6}"
-    print(label, "FA4 ", *(f"{count:8.0f}        " for count in theirs), f"{stack_bytes(peer):6}")
-    within = True
-    for p_path in ("tmem", "smem"):
-        config = compiler.complete("sm100", problem.spec, {"p_path": p_path, "tile_n": _TILE})
-        folder = compiler.fetch(Variant("sm100", problem.spec, config)).folder
-        ours, spilled = measure(folder, _our_arguments, problem), stack_bytes(folder)
-        ratios = [count / other for count, other in zip(ours, theirs, strict=True)]
-        cells = (f"{count:8.0f} ({ratio:.3f})" for count, ratio in zip(ours, ratios, strict=True))
-        print(label, p_path, *cells, f"{spilled:6}", flush=True)
-        within &= p_path == "smem" or (max(ratios) <= LIMIT and not spilled)
-    return within
+    machines = {"": machine, **(doubted(machine) if options.doubts else {})}
+    jobs = {
+        name: [pool.submit(modelled, folder, problem, each) for folder in (ours.folder, fa4)]
+        for name, each in machines.items()
+    }
+    timings = {name: [job.result() for job in pair] for name, pair in jobs.items()}
+    ratios = {name: theirs.cycles / own.cycles for name, (own, theirs) in timings.items()}
+    worst, spilled = min(ratios, key=ratios.__getitem__), ours.resources.spill_bytes
+    lines = [f"{problem}: {ratios['']:.3f} times FA4, with {spilled} bytes spilled"]
+    lines += map(describe, ("ours", "FA4"), timings[""])
+    if options.doubts:
+        lines.append(f"  at least {ratios[worst]:.3f} times FA4 ({worst or 'with no constant moved'})")
+    if options.paths:
+        config = {**default, "p_path": "smem", "mma_order": "awaited", **IN_SHARED_MEMORY[problem.hd]}
+        other = compiler.fetch(Variant(options.arch, problem.spec, config))
+        lines.append(describe("P in shared memory", pool.submit(modelled, other.folder, problem, machine).result()))
+    print(*lines, sep="\n", flush=True)
+    return ratios[""] >= TARGETS[problem.hd] and ratios[worst] >= TARGET_IN_DOUBT and not spilled
 
 
 def main() -> int:
-    print(" " * 18, *(f"{name:>16}" for name in Work._fields), " stack")
-    with closing(Compiler(1)) as compiler:
-        # The peer's call holds the number of queries that it was built for.
-        shapes = itertools.product((64, 128), (False, True))
-        problems = [Problem.of(hd, _QUERIES, 4096, causal=causal) for hd, causal in shapes]
-        verdicts = [compare(compiler, problem) for problem in problems]
-    print(f"With P in tensor memory: {'all' if all(verdicts) else 'NOT all'} within {LIMIT} times FA4, with no spill.")
-    return int(not all(verdicts))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--arch", choices=("sm100", "sm103"), default="sm100")
+    parser.add_argument("--doubts", action="store_true")
+    parser.add_argument("--paths", action="store_true")
+    parser.add_argument("--jobs", type=int)
+    options = parser.parse_args()
+    problems = [Problem.of(hd, 4096, causal=causal) for hd, causal in itertools.product(HEAD_SIZES, (False, True))]
+    with (
+        closing(Compiler(options.jobs)) as compiler,
+        ProcessPoolExecutor(compiler.jobs, multiprocessing.get_context("spawn")) as pool,
+        ThreadPoolExecutor(compiler.jobs) as threads,
+    ):
+        met = list(threads.map(lambda problem: compare(compiler, pool, problem, options), problems))
+    print(f"Modelled, not measured: {sum(met)} of {len(met)} problems meet their targets.")
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def test_a_search_measures_stores_and_exports(tune, bundle_flags):
     assert tune(f"export {problem} --json").json["results"] == [done.json["best"]]
 
 
-@pytest.mark.skipif(machine.gpu_arch() == "sm100", reason="the faulty kernels are built for SM90")
+@pytest.mark.skipif(machine.gpu_arch() != "sm90", reason="the faulty kernels are built for SM90")
 def test_real_faults_each_cost_one_variant(tune, bundle_flags):
     source = ["--bundle", bundle_flags[1].with_suffix(".faulty.bundle")] if bundle_flags else ["--family", FAULTY]
     done = tune("fmha --hd 64 --seq 256 --batch 1 --heads 2 --timeout 2s --json", *source)

@@ -113,14 +113,14 @@ def test_tiles_start_early_enough_to_save_every_block_of_keys_that_they_can(seed
 
 
 def test_tiles_do_not_start_early_if_that_would_only_split_the_diagonal():
-    assert overhang(seq=4016, seq_k=4016, span=128, rows=64, keys=128) == 0
-    assert overhang(seq=4016, seq_k=4016, span=128, rows=64, keys=64) == 64
-    assert overhang(seq=4016, seq_k=4080, span=128, rows=64, keys=128) == 64
+    assert overhang(seq=4016, seq_k=4016, tile_m=128, warpgroup_rows=64, tile_n=128) == 0
+    assert overhang(seq=4016, seq_k=4016, tile_m=128, warpgroup_rows=64, tile_n=64) == 64
+    assert overhang(seq=4016, seq_k=4080, tile_m=128, warpgroup_rows=64, tile_n=128) == 64
 
 
 def test_short_wide_heads_stay_paired_if_going_singly_would_overrun_the_l2():
-    assert paired_heads(heads=128, tiles_per_head=8, blocks=132, group=1, cached_heads=20) == 127
-    assert paired_heads(heads=128, tiles_per_head=8, blocks=132, group=1, cached_heads=40) == 66
+    assert paired_heads(heads=128, tiles_per_head=8, clusters=132, group=1, heads_in_l2=20) == 127
+    assert paired_heads(heads=128, tiles_per_head=8, clusters=132, group=1, heads_in_l2=40) == 66
 
 
 @pytest.mark.parametrize(("tied", "expected"), [(True, 1.002), (False, 1.05)])

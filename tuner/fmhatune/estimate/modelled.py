@@ -58,9 +58,9 @@ def _time(launches: Sequence[emulator.Launch], folder: Path, machine: clock.Mach
     return [clock.time_launch(launch, clock.cubin_in(code, launch.ptx), machine) for launch in launches]
 
 
-def time_ours(folder: Path, problem: Problem) -> list[clock.Timing]:
+def time_ours(folder: Path, problem: Problem, machine: clock.Machine | None = None) -> list[clock.Timing]:
     """A timing for each launch of the artifact in the folder."""
-    kernel, machine = EmulatedKernel(folder), clock.machine_for(read_artifact(folder).variant.arch)
+    kernel, machine = EmulatedKernel(folder), machine or clock.machine_for(read_artifact(folder).variant.arch)
     return _time(kernel.launches(_blank_call(problem, kernel.signature, machine)), folder, machine)
 
 
