@@ -29,7 +29,7 @@ def doctor(as_json: options.Json = False) -> None:
 def emulate(
     folder: Annotated[Path, Argument(metavar="DIR", help="A launch folder, as from `tune check --dump`.")],
     out: Annotated[Path | None, Option(metavar="DIR2", help="Write it again, with the buffers as they end.")] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="Decides the order of warps and copies.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="S", help="Decides the order of warps, and fusing.")] = 0,
     steps: Annotated[
         int | None, Option(min=1, max=2**62, metavar="N", help="Stop a cluster after about N instructions.")
     ] = None,
