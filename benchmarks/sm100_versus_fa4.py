@@ -47,7 +47,11 @@ UNCERTAIN = (
     "cta_turnover",
 )
 # By head size, how the best config found with P in shared memory differs from the default.
-IN_SHARED_MEMORY: dict[int, Config] = {64: {}, 128: {}, 256: {}}
+IN_SHARED_MEMORY: dict[int, Config] = {
+    64: {"ctas": 2, "softmax_registers": 208},
+    128: {"ctas": 2},
+    256: {"p_buffers": 1, "p_parts": 2, "o_path": "rmem", "poly_percent": 12},
+}
 
 
 def modelled(folder: Path, problem: Problem, machine: clock.Machine) -> Explanation:

@@ -35,7 +35,7 @@ _BY_HEAD_SIZE: dict[int, Config] = {
         "p_buffers": 2,
         "thread_layout": "1wg_correction",
         "softmax_registers": 232,
-        "poly_percent": 12,
+        "poly_percent": 0,
         "ctas": 2,
     },
 }
