@@ -30,7 +30,7 @@ from fmhatune_kernels.sm100 import FAMILY
 NAMES = ("hd", "dtype", "causal", *(knob.name for knob in FAMILY.knobs))
 VALUES = (HEAD_SIZES, DTYPES, (False, True), *(knob.values + knob.retired for knob in FAMILY.knobs))
 PLACES = list(itertools.combinations(range(len(NAMES)), 2))
-_CANDIDATES, _DRAWS = 200, 50_000
+_CANDIDATES, _DRAWS = 50, 30_000
 
 Pair = tuple[int, int, Value, Value]
 
