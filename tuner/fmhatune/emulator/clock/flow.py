@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache, cached_property
 from itertools import pairwise
 
@@ -148,8 +148,11 @@ class Flow:
                     heapq.heappush(queue, (distance + len(block), block.start))
         return distances
 
-    def _short_cuts(self, unknown: set[int]) -> dict[int, Treatment]:
-        """Sends each branch on a value of the `unknown` instructions the shorter way to the kernel's end."""
+    def _short_cuts(self, unknown: set[int], seen: Container[int] = ()) -> dict[int, Treatment]:
+        """Sends each branch on a value of the `unknown` instructions the shorter way to the kernel's end.
+
+        If only one of its ways starts at a place that a real run has `seen`, it takes that one.
+        """
         slots = {slot for place in unknown for slot in self.code[place].writes}
         far = len(self.code) + 1
         choices = {}
@@ -157,7 +160,10 @@ class Flow:
             branch = self.code[block[-1]]
             if branch.guard in slots and (branch.targets or _is(_ENDS, branch.opcode)):
                 taken = self._to_exit.get(branch.targets[0], far) if branch.targets else far
-                choices[block[-1]] = Treatment.JUMP if taken < self._to_exit.get(block.stop, far) else Treatment.DROP
+                jumps = taken < self._to_exit.get(block.stop, far)
+                if branch.targets and (branch.targets[0] in seen) != (block.stop in seen):
+                    jumps = branch.targets[0] in seen
+                choices[block[-1]] = Treatment.JUMP if jumps else Treatment.DROP
         return choices
 
     @cached_property
@@ -172,12 +178,12 @@ class Flow:
             treatments[place] = treatment
         return Edit(treatments, self.starts)
 
-    def for_survey(self) -> tuple[Edit, bool]:
+    def for_survey(self, seen: Container[int] = ()) -> tuple[Edit, bool]:
         """Only what decides the branches, and whether one warp can run that alone.
 
         It cannot if it learns its work from another warp. The barriers, and stores of what is not data, then stay too.
         """
-        choices = self._short_cuts(self._data | self._flagged)
+        choices = self._short_cuts(self._data | self._flagged, seen)
         branches = [block[-1] for block in self.blocks if self.code[block[-1]].targets] + self._places(_ENDS)
         constants = dict.fromkeys(self._places(_CANCELLED), Treatment.ZEROS)
         polls = {place: Treatment.ONES for place, each in enumerate(self.code) if event_of(each.opcode) is Event.POLL}

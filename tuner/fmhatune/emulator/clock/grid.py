@@ -62,23 +62,28 @@ def _spread(count: int) -> NDArray[np.intp]:
     return np.arange(min(count, _MOST_SURVEYED)) * stride % count
 
 
-def _busiest_warp(launch: Launch, flow: Flow, clusters: list[int]) -> int:
-    """Of a cluster's first CTA, judged by a short run. Of warps that do about the same, the first."""
-    sizes, loads = np.array(flow.sizes), np.zeros(warps_per_cta(launch))
+def _pilot(launch: Launch, flow: Flow, clusters: list[int]) -> tuple[int, set[int]]:
+    """The busiest warp of a cluster's first CTA, and the starts of the blocks that are entered, judged by a short run.
+
+    Of warps that do about the same, it is the first.
+    """
+    sizes, loads, entered = np.array(flow.sizes), np.zeros(warps_per_cta(launch)), set()
     for cluster in trace.record(
         launch, flow.for_trace, clusters[:_PILOT_CLUSTERS], _PILOT_STEPS, _PILOT_STEPS
     ).clusters:
         for warp, records in enumerate(cluster[: len(loads)]):
-            loads[warp] += sizes[records["subject"][records["kind"] == trace.RecordKind.BLOCK]].sum()
-    return int(np.argmax(loads >= 0.9 * loads.max()))
+            blocks = records["subject"][records["kind"] == trace.RecordKind.BLOCK]
+            loads[warp] += sizes[blocks].sum()
+            entered.update(np.unique(blocks).tolist())
+    return int(np.argmax(loads >= 0.9 * loads.max())), {flow.starts[block] for block in entered}
 
 
 def survey(launch: Launch, flow: Flow) -> Survey:
     """The probe is the warp with the most work. Where a grid is too large, a cluster stands for those nearest to it."""
-    edit, alone = flow.for_survey()
     count = math.prod(launch.grid) // math.prod(launch.cluster)
     order = _spread(count)
-    probe = _busiest_warp(launch, flow, order.tolist())
+    probe, seen = _pilot(launch, flow, order.tolist())
+    edit, alone = flow.for_survey(seen)
     visits = trace.count_visits(launch, edit, order.tolist(), probe, alone, _SURVEY_STEPS)
     ranks = np.argsort(order[: len(visits)])
     surveyed = order[ranks]
