@@ -1,15 +1,18 @@
 """The timing model against what others have published of Blackwell. docs/model-accuracy.md gives the sources.
 
 python benchmarks/clock/blackwell.py              the microbenchmarks
-python benchmarks/clock/blackwell.py b200.csv     FlashAttention-4's times on a GB200, and its ablations
+python benchmarks/clock/blackwell.py TABLE.csv    FlashAttention-4's times on a GB200
+python benchmarks/clock/blackwell.py ablations    what one change to a kernel is worth
 
-The table has the columns group, kernel, batch, heads_q, heads_kv, seq_q, seq_k, hd_qk, mask and time_us.
+The table has the columns kernel, batch, heads_q, heads_kv, seq_q, seq_k, hd_qk, mask and time_us. Its rows count where
+the column group says gb200_nightly and the kernel's name starts with FA4.
 """
 
 import csv
 import statistics
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +21,11 @@ from hopper_loops import STREAMS, stream, tile_place, tma_load
 from loops import Loop, registers, repeat, wait
 from on_model import modelled_cycles, slope
 
+from fmhatune.build.provider import open_provider
 from fmhatune.emulator import clock
-from fmhatune.estimate.modelled import time_fa4
+from fmhatune.estimate.modelled import time_fa4, time_ours
 from fmhatune.peers.fa4_build import Fa4Spec
+from fmhatune.records import Variant
 from fmhatune_kernels.problem import Problem
 
 B200 = clock.machine_for("sm100")
@@ -41,6 +46,17 @@ MMAS = {
 }
 DEPENDENT_LOADS = {1: 44, 8: 47, 32: 59, 64: 75}
 TMA_LOADS = {4: 367, 64: 869}  # KB, from L2
+# The problem, the knob, its new and its old value, and the published speedup.
+ABLATIONS = {
+    "O straight from registers": (Problem.of(64, 4096), "o_path", "rmem", "smem", "1.204"),
+    "O straight from registers, causal": (Problem.of(64, 4096, causal=True), "o_path", "rmem", "smem", "0.993"),
+    "Cluster launch control, no mask": (Problem.of(128, 4096), "schedule", "dynamic", "persistent", "0.975"),
+    "A quarter of the exponentials by polynomial": (Problem.of(128, 8192), "poly_percent", 25, 0, "1.02 to 1.03"),
+    "Longest first, two tiles an SM": (
+        Problem.of(128, 8192, batch=1, heads=10, causal=True),
+        *("schedule", "longest_first", "grid", "1.07 to 1.28"),
+    ),
+}
 
 
 def _with_tensor_memory(body: str, ctas: int, before: str = "") -> Loop:
@@ -128,14 +144,22 @@ def judge_nightly(table: Path) -> None:
 
 
 def judge_ablations() -> None:
+    """The first is on FlashAttention-4 itself. The others' kernels are not at hand, so ours gets the same change."""
     problem = Problem.of(128, 8192, batch=1, heads=40)
     speedup = _fa4_cycles(problem) / _fa4_cycles(problem, allow_two_cta=False)
-    print(f"One CTA against a pair, {problem}: published 1.205 times as fast, modelled {speedup:.3f}")
+    print(f"FA4 with one CTA against a pair: published 1.205 times as fast, modelled {speedup:.3f}")
+    with closing(open_provider(jobs=1)) as provider:
+        for name, (problem, knob, new, old, published) in ABLATIONS.items():
+            configs = (provider.complete("sm100", problem.spec, {knob: value}) for value in (new, old))
+            folders = (provider.fetch(Variant("sm100", problem.spec, config)).folder for config in configs)
+            changed, usual = (time_ours(folder, problem)[0].cycles for folder in folders)
+            print(f"{name}: published {published} times as fast, modelled {usual / changed:.3f}", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        judge_nightly(Path(sys.argv[1]))
+    if sys.argv[1:] == ["ablations"]:
         judge_ablations()
+    elif sys.argv[1:]:
+        judge_nightly(Path(sys.argv[1]))
     else:
         judge_microbenchmarks()

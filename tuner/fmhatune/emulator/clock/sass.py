@@ -43,9 +43,7 @@ class Sass:
 
 
 def _kernel_listing(cubin: bytes, name: str) -> str:
-    listing = disassemble(cubin, "--no-dataflow", "--print-instruction-encoding")
-    if " BRX" in listing:  # Only the slower analysis of the data flow tells where an indirect branch may go.
-        listing = disassemble(cubin, "--print-instruction-encoding")
+    listing = disassemble(cubin, "--print-instruction-encoding")
     _, found, rest = listing.partition(f"\n.text.{name}:\n")
     if not found:
         raise UsageError(f"the cubin has no kernel {name}")

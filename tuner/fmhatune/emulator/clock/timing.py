@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -108,11 +109,13 @@ def _steps(sample: Sample, probe: int, block: int) -> tuple[list[tuple[int, int,
 def time_launch(launch: Launch, cubin: bytes | None = None, machine: Machine | None = None) -> Timing:
     """Runs some of the launch's clusters, which may change its buffers. Without a `cubin`, ptxas makes one."""
     machine = machine or machine_for(target_of(launch.ptx))
-    flow = Flow(instructions(launch))
-    if flow.draws_tickets:
-        raise UsageError("the timing model cannot time a kernel whose CTAs take their work from an atomic counter")
-    survey = grid.survey(launch, flow)
-    sass = read_sass(cubin or assemble(launch.ptx), entry_of(launch.ptx))
+    with ThreadPoolExecutor(1) as meanwhile:  # NVIDIA's tools take about as long as all the rest.
+        reading = meanwhile.submit(lambda: read_sass(cubin or assemble(launch.ptx), entry_of(launch.ptx)))
+        flow = Flow(instructions(launch))
+        if flow.draws_tickets:
+            raise UsageError("the timing model cannot time a kernel whose CTAs take their work from an atomic counter")
+        survey = grid.survey(launch, flow)
+        sass = reading.result()
     resident = grid.resident_ctas(launch, sass.registers, sass.static_shared_bytes)
     ctas = math.prod(launch.cluster)
     places = machine.sms // ctas
