@@ -45,7 +45,7 @@ MMAS = {
     ("tmem", 2, 256): ((32.6, 64.6, 128.6), (170, 202, 266)),
 }
 DEPENDENT_LOADS = {1: 44, 8: 47, 32: 59, 64: 75}
-TMA_LOADS = {4: 367, 64: 869}  # KB, from L2
+TMA_LOADS = {4: 386, 64: 875}  # KB, from L2
 # The problem, the knob, its new and its old value, and the published speedup.
 ABLATIONS = {
     "O straight from registers": (Problem.of(64, 4096), "o_path", "rmem", "smem", "1.204"),

@@ -121,8 +121,8 @@ BLACKWELL = replace(
     mma_queue=6,  # cicuvc, b200_mio_admission_depth
     mma_latency=37,  # SemiAnalysis, umma_latency
     mma_operand_latency=1.0,  # The same
-    pair_latency=34,  # The same
-    pair_operand_cost=1.1,  # SemiAnalysis, umma_throughput
+    pair_latency=38,  # The same: 34 at M = 256, and 42 at M = 128
+    pair_operand_cost=1.06,  # SemiAnalysis, umma_throughput
     least_mma_interval=18,  # The same
     mma_issue_share=0,  # The accumulator is in tensor memory.
     special_beside_mma=1,
