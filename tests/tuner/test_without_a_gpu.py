@@ -29,6 +29,7 @@ def test_the_main_job_gives_estimates_and_says_so(tune):
     # With one trial a side, the stored ones would set the default against the best of the other path.
     ablation = tune("ablate --hd 64 --seq 4096 --knob p_path --trials 2 --pairs 0").out
     assert "answer: tmem (by estimates" in ablation
+    assert "reason: " in ablation
 
 
 def test_a_dumped_launch_replays_to_the_right_output(tune):
