@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fmhatune.emulator.launch import Buffer, Launch, span
 from fmhatune.emulator.outcome import Counts, Finding, Outcome
-from fmhatune.emulator.toolchain import cached, cxx_compiler, processor
+from fmhatune.emulator.toolchain import native_library, processor
 from fmhatune.errors import UsageError
 
 STEP_LIMIT = 200_000_000
@@ -70,12 +70,7 @@ class _Request(ctypes.Structure):
 @cache
 def library() -> ctypes.CDLL:
     """The native core. The first call on a machine compiles it."""
-    files = sorted(path for path in _SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
-    # As one unit it compiles several times faster than file by file.
-    unit = "".join(f'#include "{path.name}"\n' for path in files if path.suffix == ".cpp")
-    inputs = [processor(), " ".join(_FLAGS).encode(), *(path.read_bytes() for path in files)]
-    command = [*cxx_compiler(), *_FLAGS, "-I", str(_SOURCES), "-x", "c++", "-"]
-    return ctypes.CDLL(str(cached("core.so", inputs, command, unit)))
+    return native_library("core.so", _SOURCES, _FLAGS, processor())
 
 
 def _describe(buffer: Buffer) -> _Buffer:

@@ -1,5 +1,6 @@
 """Compiles the emulator's C and C++ on first use, into the cache."""
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -59,3 +60,12 @@ def cached(name: str, inputs: Iterable[bytes], command: Sequence[str], source: s
             with replacing(path) as scratch:
                 compile_into(scratch, command, source)
     return path
+
+
+def native_library(name: str, sources: Path, flags: Sequence[str], *other_inputs: bytes) -> ctypes.CDLL:
+    """A folder of C++, compiled as one unit, which is several times faster than file by file."""
+    files = sorted(path for path in sources.iterdir() if path.suffix in (".h", ".cpp"))
+    unit = "".join(f'#include "{path.name}"\n' for path in files if path.suffix == ".cpp")
+    inputs = [*other_inputs, " ".join(flags).encode(), *(path.read_bytes() for path in files)]
+    command = [*cxx_compiler(), *flags, "-I", str(sources), "-x", "c++", "-"]
+    return ctypes.CDLL(str(cached(name, inputs, command, unit)))

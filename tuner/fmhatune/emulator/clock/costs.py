@@ -139,8 +139,8 @@ class Coster:
             even, odd = _bank_reads(op, self._ops[max(place - 2, 0) : place])
             fields = {**fields, "even_reads": min(even, 3), "odd_reads": min(odd, 3)}
         stall = max(op.stall, 1 + op.yields)
-        controls = {"result_scoreboard": op.result_scoreboard, "operand_scoreboard": op.operand_scoreboard}
-        return Step(place=place, stall=stall, yields=op.yields, awaits=op.awaits, **controls, **fields)
+        fields = {**fields, "result_scoreboard": op.result_scoreboard, "operand_scoreboard": op.operand_scoreboard}
+        return Step(place=place, stall=stall, yields=op.yields, awaits=op.awaits, **fields)
 
     def _tensor_mma(self, event: int) -> dict[str, Any]:
         """A single CTA's 64 rows take as long as 128."""

@@ -49,7 +49,7 @@ def target_of(ptx: str) -> str:
 
 def entry_of(ptx: str) -> str:
     """The name of the PTX's one kernel."""
-    return re.findall(r"\.entry\s+([\w$]+)", ptx)[0]
+    return str(re.findall(r"\.entry\s+([\w$]+)", ptx)[0])
 
 
 def embedded_cubins(code: bytes) -> list[bytes]:

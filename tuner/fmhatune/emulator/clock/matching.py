@@ -139,7 +139,7 @@ class Matcher:
         """
         visits = Counter(stretch.blocks).items()
         work, in_loops = self._work_of(visits), self._work_of(visit for visit in visits if visit[1] > 1)
-        kinds = tuple(kind for kind in Work if kind is not Work.INTEGER)
+        kinds: tuple[Work, ...] = tuple(kind for kind in Work if kind is not Work.INTEGER)
         if 2 * in_loops.total() > work.total() and len(set(stretch.events)) == len(stretch.events):
             if any(in_loops[kind] for kind in _KEPT_BY_PTXAS):
                 kinds = _KEPT_BY_PTXAS

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fmhatune.emulator.toolchain import cached, cxx_compiler
+from fmhatune.emulator.toolchain import native_library
 
 NONE = 0xFFFFFFFF
 _SOURCES = Path(__file__).with_name("native")
@@ -157,11 +157,7 @@ class _Job(ctypes.Structure):
 @cache
 def library() -> ctypes.CDLL:
     """The first call on a machine compiles it, in a few seconds."""
-    files = sorted(path for path in _SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
-    unit = "".join(f'#include "{path.name}"\n' for path in files if path.suffix == ".cpp")
-    inputs = [" ".join(_FLAGS).encode(), *(path.read_bytes() for path in files)]
-    command = [*cxx_compiler(), *_FLAGS, "-I", str(_SOURCES), "-x", "c++", "-"]
-    return ctypes.CDLL(str(cached("clock.so", inputs, command, unit)))
+    return native_library("clock.so", _SOURCES, _FLAGS)
 
 
 def simulate(

@@ -50,7 +50,7 @@ class Cutter:
         is_block, is_event = kinds == RecordKind.BLOCK, kinds == RecordKind.EVENT
         blocks = np.where(is_event, self._block_of[subjects * is_event], subjects)
         heads = np.maximum.accumulate(np.where(is_block | is_event, np.arange(len(records)), 0))
-        return records[with_first_lane | ~np.isin(blocks[heads], subjects[is_block & with_first_lane])]
+        return records.compress(with_first_lane | ~np.isin(blocks[heads], subjects[is_block & with_first_lane]))
 
     def _cut(self, path: NDArray[np.uint32], cut_short: bool) -> list[Stretch]:
         """`path` has twice the number of each block, and one more than twice the place of each event."""
