@@ -44,7 +44,7 @@ def kernel_cost(plan: Plan) -> KernelCost:
         blocks_per_sm=plan.ctas_per_sm,
         streams=plan.softmax_warpgroups,
         exposed=0.0 if plan.qk_runs_ahead or q_stages_each > 1 else 1.0,
-        handshakes=q_stages_each * (2 - plan.in_order / 2 + softmax_rescales + (not plan.p_in_tmem) + reads_s_twice),
+        handshakes=q_stages_each * (2 + softmax_rescales + (not plan.p_in_tmem) + reads_s_twice),
         staggered=True,
         stages=config.kv_stages,
         persistent=plan.persistent or plan.dynamic,

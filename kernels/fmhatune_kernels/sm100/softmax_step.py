@@ -42,7 +42,7 @@ class SoftmaxStep:
         row_copy.wait_for_tmem_loads()
         for values in loaded:
             self._cta.params.scaling.apply_softcap(values)
-        scores = [row_copy.as_list(values) for values in loaded]
+        scores: list[Chunk] = [row_copy.as_list(values) for values in loaded]
         return scores if self._first_key is None else self._masked(scores, chunks)
 
     def _masked(self, scores: list[Chunk], chunks: Sequence[Any]) -> list[Chunk]:
