@@ -20,6 +20,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from fmhatune.operations.forward.arguments import head_fields
 from fmhatune.runtime.hugging_face.masks import Description, Mask, evaluate, make_mask
 from fmhatune.runtime.hugging_face.refusals import OwnAttention, Refusal
 from fmhatune.runtime.hugging_face.registry import register
@@ -45,9 +46,9 @@ class _Recorder(Attention):
         self.calls: Counter[tuple[tuple[str, Any], ...]] = Counter()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tensor:
-        parts = {"hd": q.shape[3], "heads": q.shape[2], "kv_heads": k.shape[2]}
+        vectors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
+        parts = head_fields({"q": q, "k": k, "v": v, **vectors})
         parts |= {name: options[name] for name in ("causal", "window", "softcap")}
-        parts |= {"hd_v": v.shape[3], "sinks": options["sinks"] is not None}
         self.calls[tuple(parts.items())] += 1
         return q.new_zeros((*q.shape[:3], v.shape[3]))
 

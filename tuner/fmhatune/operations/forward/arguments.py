@@ -88,6 +88,13 @@ def checked_scale(scale: Any) -> float | None:
     return float(scale)
 
 
+def head_fields(inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """The fields of a problem that its tensors settle, whatever their lengths."""
+    q, k, v = inputs["q"], inputs["k"], inputs["v"]
+    sizes = {"hd": q.shape[3], "heads": q.shape[2], "kv_heads": k.shape[2], "hd_v": v.shape[3]}
+    return {**sizes, "sinks": "sinks" in inputs}
+
+
 def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
     """The problem of a call. A packed batch comes as a batch of 1.
 
@@ -98,7 +105,7 @@ def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
         raise ValueError(f"q, k and v must be all bfloat16 or all float16, not {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}")
-    (batch, seq, heads, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
+    (batch, seq, _, hd), (_, seq_k, kv_heads, _) = q.shape, k.shape
     if not (k.shape == (batch, seq_k, kv_heads, hd) and v.shape[:3] == k.shape[:3]):
         raise ValueError(f"the shapes do not agree: q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}")
     causal = checked_flag("causal", options.causal)
@@ -110,20 +117,16 @@ def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
         batch = min(batch, math.ceil(2 * q.shape[1] / max(seq, seq_k, 1)), 2**16)
     window: Any = options.window
     return Problem(
-        hd=hd,
+        **head_fields(inputs),
         seq=max(seq, 1),
         seq_k=max(seq_k, 1),
         batch=max(batch, 1),
-        heads=heads,
-        kv_heads=kv_heads,
         dtype=_DTYPE_NAMES[q.dtype],
         causal=causal,
         lse=bool(options.lse),
         window=window,
         softcap=options.softcap,
         varlen=bool(options.packing),
-        sinks="sinks" in inputs,
-        hd_v=v.shape[3],
     )
 
 
