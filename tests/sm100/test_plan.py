@@ -135,3 +135,8 @@ def test_fine_knobs_cross_only_in_the_shape_of_the_default():
 def test_planning_loads_no_dsl():
     code = "import sys, fmhatune_kernels.sm100; print('cutlass' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_the_listing_of_the_space_marks_an_assumed_order(tune):
+    listed = tune("space --arch sm100 --hd 256 --seq 4k --set tile_n=128 --set kv_stages=2").out
+    assert "promise" in listed
