@@ -3,7 +3,7 @@ VENV ?= .venv
 TIME ?= 45m
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run measure test lint notebook setup
+.PHONY: run measure test test-all lint notebook setup
 
 run: setup
 	$(VENV)/bin/tune fmha --hd 64 --seq 4096
@@ -12,6 +12,9 @@ measure: setup
 	$(VENV)/bin/tune qualify --time $(TIME) --out qualify.tar.gz
 
 test: setup
+	$(VENV)/bin/pytest --numprocesses auto --dist worksteal -m "not slow"
+
+test-all: setup
 	$(VENV)/bin/pytest --numprocesses auto --dist worksteal
 
 lint: setup

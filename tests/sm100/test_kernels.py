@@ -102,6 +102,7 @@ def test_the_gate_fails_a_kernel_without_its_fences(compiler, tmp_path, fence):
     assert "race" in check(folder, variant.spec).detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knob", FAMILY.knobs, ids=lambda knob: knob.name)
 def test_each_knob_changes_the_code(compiler, knob):
     needs = {"stagger": {"tile_m": 256, "thread_layout": "2wg"}, "pair_waits": {"ctas": 2}}.get(knob.name, {})

@@ -46,6 +46,7 @@ def test_known_answers(compiler, case):
     case(attend, torch.device("cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knob", FAMILY.knobs, ids=lambda knob: knob.name)
 def test_each_knob_changes_the_code(compiler, knob):
     base = default("sm90", 64, causal=True)
