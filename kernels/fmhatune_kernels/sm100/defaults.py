@@ -45,7 +45,7 @@ _UNMASKED_128: Config = {"ctas": 2}
 
 # With heads of 192 and 128, two Q stages still fit tensor memory. Shared memory holds their K and V only if a pair
 # splits them or, in a packed batch, if the KV tile is short.
-_NARROW_V: Config = {**_SHORT_CHAIN, "ctas": 2}
+_NARROW_V: Config = {**_SHORT_CHAIN, "softmax_registers": 192, "ctas": 2}
 
 
 def default_config(spec: Spec) -> Config:
