@@ -93,8 +93,8 @@ def test_a_full_disk_is_not_held_against_a_variant(tune, script, monkeypatch):
 def test_a_database_that_cannot_grow_stays_whole(monkeypatch):
     first, connect = add(), Database._connect
 
-    def cramped(self):
-        connection = connect(self)
+    def cramped(self, write):
+        connection = connect(self, write)
         connection.execute("PRAGMA max_page_count = 1")
         return connection
 
