@@ -35,7 +35,7 @@ class Declaration:
 
     def checked(self, name: str, value: Any, causal: bool = False) -> Any:
         """The value in its one spelling. Raises ValueError if it is not allowed."""
-        if value is None and self.follows:
+        if value is None and self.default is None:
             return None
         match self.kind:
             case "size" | "head_size":

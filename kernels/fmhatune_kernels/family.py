@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.fingerprint import PACKAGE, Root, build_fingerprint, code_fingerprint
-from fmhatune_kernels.problem import EXTRAS, Spec
+from fmhatune_kernels.problem import EXTRAS, Problem, Spec
 from fmhatune_kernels.signature import Signature, signature_of
 from fmhatune_kernels.switches import unbounded_waits
 
@@ -81,6 +81,10 @@ class Family:
     It is given only specs whose features are among its `features`; `extras` is short for windows, soft caps and packed
     batches. `workspace` gives the scratch tensors that a plan's kernel takes. Without `cost` there are no estimates;
     `anatomy` is the first release's name for it.
+
+    `arguments` gives a spec's signature, if the family's kernels take more than the spec needs. `suggest` gives the
+    knobs that suit a shape with no tuning, or None if another family suits it better. Each config that it can give
+    costs a user a compile, so it gives few, and does not look at the number of keys of a sequence that decodes.
     """
 
     arch: str
@@ -96,6 +100,8 @@ class Family:
     operation: str = "forward"
     workspace: Callable[[Any], Signature] | None = None
     cost: Callable[[Any], KernelCost] | None = None
+    arguments: Callable[[Spec], Signature] = signature_of
+    suggest: Callable[[Problem], Config | None] | None = None
 
     @property
     def name(self) -> str:
@@ -120,7 +126,7 @@ class Family:
         return tuple(self.workspace(plan)) if self.workspace else ()
 
     def signature(self, spec: Spec, plan: Any) -> Signature:
-        return (*signature_of(spec), *self.workspace_of(plan))
+        return (*self.arguments(spec), *self.workspace_of(plan))
 
     @property
     def _roots(self) -> list[Root]:
@@ -132,7 +138,7 @@ class Family:
         """A user's generator is not hashed with the calling convention, which every release keeps as it was."""
         salt = [self.target, self.name, *_switches()]
         if all(path.is_relative_to(PACKAGE) for path, _ in self._roots):
-            return code_fingerprint([*self._roots, (_ENTRY_POINT, "fake_arguments")], _OFFER, salt)
+            return code_fingerprint([*self._roots, (_ENTRY_POINT, "fakes_for")], _OFFER, salt)
         return code_fingerprint(self._roots, [*_OFFER, *_CONTRACT], salt)
 
     @cached_property

@@ -23,6 +23,7 @@ __all__ = [
     "FIELDS",
     "HEAD_SIZES",
     "HEAD_SIZE_STEP",
+    "KV_DTYPES",
     "MAX_HEAD_SIZE",
     "MAX_LENGTH",
     "MAX_ROWS",
@@ -36,6 +37,8 @@ __all__ = [
 
 HEAD_SIZES = (64, 128, 256)  # the usual ones, which have default configs of their own
 DTYPES = ("bf16", "fp16")
+KV_DTYPES = ("fp8",)  # e4m3
+_FP8_STEP = 16  # elements in the 16 bytes by which a row is copied
 MAX_ROWS = 2**36
 EXTRAS = ("window", "softcap", "varlen")  # the features of the first release, which share one list of arguments
 
@@ -46,6 +49,9 @@ class Spec:
 
     A truth value here says whether the problem's field is set. The value itself, such as a window's size, is an
     argument of the launch. The fields that have defaults are the spec's features.
+
+    A kernel for a `cache` learns at each launch how the cache is paged and whether the queries are packed, so its spec
+    has neither a page size nor `varlen`.
     """
 
     hd: int
@@ -56,11 +62,15 @@ class Spec:
     varlen: bool = False
     sinks: bool = False
     hd_v: int | None = None  # None if it equals `hd`
+    cache: bool = False
+    kv_dtype: str | None = None  # None if K and V have the `dtype`
+    backward: bool = False
+    deterministic: bool = False
 
     @property
     def operation(self) -> str:
         """The name of the operation that its kernels perform."""
-        return "forward"
+        return "backward" if self.backward else "forward"
 
     @property
     def head_size_v(self) -> int:
@@ -107,10 +117,11 @@ def _keys_before(rows: int, first: int, keys: int) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and their values.
+    """Attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and their values.
 
     Masks align to the bottom right: the last query faces the last key. In a `window`, a query sees the key that it
     faces, and so many to the left and the right of it. With `varlen` the batch is packed, and has the `lengths`.
+    With a `page_size` or a `kv_dtype`, K and V are in a cache whose lengths are on the device.
     """
 
     hd: int = declare("head_size", "Head size: a multiple of 8, up to 256.")
@@ -127,18 +138,37 @@ class Problem:
     varlen: bool = declare("flag", "A packed batch, of lengths up to seq.", False)
     sinks: bool = declare("flag", "A logit for each head that joins the softmax and has no value.", False, later=True)
     hd_v: int | None = declare("head_size", "The head size of V and O. Default: hd.", None, later=True, follows="hd")
+    page_size: int | None = declare("size", "K and V are in a paged cache, with N keys a page.", None, later=True)
+    kv_dtype: str | None = declare("choice", "K and V are cached as e4m3.", None, choices=KV_DTYPES, later=True)
+    decodes: int | None = declare(
+        "size", "A mixed batch: N sequences decode over up to seq_k keys, and the others are prompts.", None, later=True
+    )
+    backward: bool = declare("flag", "The backward pass: the gradients of Q, K and V.", False, later=True)
+    deterministic: bool = declare("flag", "A backward pass with the same bits on every run.", False, later=True)
 
     def __post_init__(self) -> None:
         for name, declared in FIELDS.items():
             value = declared.checked(name, getattr(self, name), self.causal)
             same = declared.follows and value == getattr(self, declared.follows)
             object.__setattr__(self, name, None if same else value)
+        self._check_combination()
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         if self.batch * self.heads * max(self.seq, 64) > MAX_ROWS:
             raise ValueError(f"the shape is too large: batch x heads x seq must not pass {MAX_ROWS}")
         if self.varlen and self.batch * max(self.seq, self.seq_k, 2**13) > MAX_LENGTH:
             raise ValueError(f"the shape is too large: a packed batch holds {MAX_LENGTH} tokens and 65536 sequences")
+
+    def _check_combination(self) -> None:
+        """Refuses features that cannot go together, and gives those that imply one another one spelling."""
+        object.__setattr__(self, "varlen", self.varlen or self.decodes is not None)
+        object.__setattr__(self, "deterministic", self.deterministic and self.backward)  # A forward pass always is.
+        if (self.decodes or 0) > self.batch:
+            raise ValueError(f"decodes ({self.decodes}) must not be more than the batch ({self.batch})")
+        if self.backward and self.cache:
+            raise ValueError("a cache has no backward pass: leave out page_size and kv_dtype")
+        if self.kv_dtype and (self.hd % _FP8_STEP or self.value_of("hd_v") % _FP8_STEP):
+            raise ValueError(f"an fp8 cache needs head sizes that are multiples of {_FP8_STEP}")
 
     @classmethod
     def of(
@@ -165,8 +195,13 @@ class Problem:
 
     @cached_property
     def spec(self) -> Spec:
-        values = ((each, getattr(self, each.name)) for each in _COMPILED_IN)
-        return Spec(*(bool(value) if each.type is bool else value for each, value in values))  # type: ignore[arg-type]
+        values = {each.name: getattr(self, each.name) for each in _COMPILED_IN}
+        values |= {each.name: bool(values[each.name]) for each in _COMPILED_IN if each.type is bool}
+        return Spec(**values | {"varlen": self.varlen and not self.cache})
+
+    @property
+    def cache(self) -> bool:
+        return self.page_size is not None or self.kv_dtype is not None
 
     def value_of(self, name: str) -> Any:
         """A field's value, or that of the field that it follows."""
@@ -175,7 +210,13 @@ class Problem:
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
-        """Of a packed batch's queries and keys. They fall in even steps from the longest, `seq` and `seq_k`."""
+        """Of a packed batch's queries and keys. They fall in even steps from the longest, `seq` and `seq_k`.
+
+        A mixed batch starts with its `decodes`, whose keys fall in that way. Each prompt has `seq` queries and keys.
+        """
+        if self.decodes:
+            decodes = [(1, -(-self.seq_k * n // self.decodes)) for n in range(self.decodes, 0, -1)]
+            return decodes + [(self.seq, self.seq)] * (self.batch - self.decodes)
         return [(self.seq * n // self.batch, self.seq_k * n // self.batch) for n in range(self.batch, 0, -1)]
 
     @property
@@ -201,14 +242,22 @@ class Problem:
 
     @property
     def tensor_bytes(self) -> int:
-        """The size of Q, K, V and O together."""
-        sequences = self.batch + 1 if self.varlen else 2 * self.batch
-        return (self.hd + self.spec.head_size_v) * sequences * (self.seq * self.heads + self.seq_k * self.kv_heads)
+        """The size of Q and O, and of the keys and values that some query sees."""
+        left, _ = self.reach
+
+        def sequence_bytes(seq: int, seq_k: int) -> int:
+            kv_bytes = (1 if self.kv_dtype else 2) * min(seq_k, seq + left) * self.kv_heads
+            return (self.hd + self.spec.head_size_v) * (2 * seq * self.heads + kv_bytes)
+
+        if self.varlen:
+            return sum(sequence_bytes(*each) for each in self.lengths)
+        return self.batch * sequence_bytes(self.seq, self.seq_k)
 
     @property
     def order(self) -> tuple[Any, ...]:
         """A key for sorting problems: by spec, and then by size."""
-        compiled_in = tuple(getattr(self.spec, each.name) or 0 for each in _COMPILED_IN)
+        compiled_in = tuple(getattr(self.spec, each.name) or 0 for each in _COMPILED_IN if each.name != "kv_dtype")
+        compiled_in += (self.kv_dtype or "",)
         return compiled_in, self.seq, self.seq_k, self.batch, self.heads, str(self)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The arguments of a kernel, by name and role. It is plain data, which artifacts and exports record."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from fmhatune_kernels.problem import Spec
@@ -19,8 +19,9 @@ class Argument:
 
     A size in `shape` is a number that is compiled in, or a name. Sizes of one name are equal, and a scalar's name
     stands for its value. A tensor's last stride is 1. If it is `aligned`, its address and its other strides are
-    multiples of 16 bytes, as TMA needs. An output with a `condition` is touched only if that scalar is not 0, and may
-    have any shape otherwise.
+    multiples of 16 bytes, as TMA needs. A tensor with a `condition` is touched only if that scalar is not 0, and may
+    have any shape otherwise. A call may leave out such an input together with its scalar. An input with `updated_if`
+    is written in place when that scalar is not 0.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Argument:
     shape: tuple[Size, ...] = ()
     aligned: bool = False
     condition: str | None = None
+    updated_if: str | None = None
 
     @property
     def is_tensor(self) -> bool:
@@ -81,9 +83,42 @@ def forward_signature(spec: Spec) -> Signature:
     return (*first_signature(spec), *sinks)
 
 
+def cache_signature(spec: Spec) -> Signature:
+    """The arguments of a forward kernel that reads a cache. It can also serve a call that has none.
+
+    K and V are pools of pages. Unless the call is `paged`, sequence i has page i alone. Unless it `has_lengths`, every
+    sequence is full. A `packed` call has a batch of 1. With `append`, `k_new` and `v_new` are laid out like Q, and are
+    first written after each sequence's `lengths` keys. A dense batch may append more or fewer rows than it has queries.
+    """
+    q, _, _, *outputs_and_scalars = first_signature(replace(spec, window=True, varlen=False))[:-2]
+    stored, hd_v = spec.kv_dtype or spec.dtype, spec.head_size_v
+
+    def pool(name: str, hd: int) -> Argument:
+        return Argument(name, "input", stored, ("pages", "page_size", "kv_heads", hd), True, updated_if="append")
+
+    def new(name: str, hd: int) -> Argument:
+        return Argument(name, "input", spec.dtype, ("batch", "new", "kv_heads", hd), True, "append")
+
+    return (
+        q,
+        pool("k", spec.hd),
+        pool("v", hd_v),
+        *outputs_and_scalars,
+        Argument("starts_q", "input", "int32", ("starts",), condition=None if spec.varlen else "packed"),
+        Argument("starts_k", "input", "int32", ("starts",)) if spec.varlen else Argument("starts_k", "unused"),
+        *forward_signature(spec)[len(first_signature(spec)) :],
+        Argument("lengths", "input", "int32", ("sequences",), condition="has_lengths"),
+        Argument("page_table", "input", "int32", ("sequences", "table_pages"), condition="paged"),
+        new("k_new", spec.hd),
+        new("v_new", hd_v),
+        *(Argument(name, "input", "float32", (f"{name}s",)) for name in ("k_scale", "v_scale") if spec.kv_dtype),
+        *(Argument(name, "scalar") for name in ("packed", "has_lengths", "paged", "append")),
+    )
+
+
 _BY_OPERATION = {"forward": forward_signature}
 
 
 def signature_of(spec: Spec) -> Signature:
     """The arguments that every kernel of the spec takes. A family's workspace comes after them."""
-    return _BY_OPERATION[spec.operation](spec)
+    return cache_signature(spec) if spec.cache else _BY_OPERATION[spec.operation](spec)

@@ -15,6 +15,7 @@ touched when `store_lse` is 0.
 
 `left` and `right` are the window's, from 0 to 2^29. A packed batch has a batch of 1, and int32 `starts` with each
 sequence's first row and then the last one's end. Other kernels get None for those. `sinks` is float32 (heads,).
+A kernel that reads a cache takes the arguments of `cache_signature` instead.
 """
 
 import inspect
@@ -29,7 +30,13 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from fmhatune_kernels.problem import Spec
 from fmhatune_kernels.signature import Argument, Signature, signature_of
 
-_TYPES = {"bf16": cutlass.BFloat16, "fp16": cutlass.Float16, "float32": Float32, "int32": Int32}
+_TYPES = {
+    "bf16": cutlass.BFloat16,
+    "fp16": cutlass.Float16,
+    "fp8": cutlass.Float8E4M3FN,
+    "float32": Float32,
+    "int32": Int32,
+}
 _TMA_ALIGNMENT = 16  # bytes
 
 
@@ -65,7 +72,11 @@ def element_type(spec: Spec) -> Any:
 
 def entry_point(spec: Spec, launch: Callable[[Given, Any], None], workspace: Signature = ()) -> Any:
     """The `cute.jit` function that a generator returns. It calls `launch` with its arguments and the stream."""
-    signature = (*signature_of(spec), *workspace)
+    return entry_point_for((*signature_of(spec), *workspace), launch)
+
+
+def entry_point_for(signature: Signature, launch: Callable[[Given, Any], None]) -> Any:
+    """`entry_point` for a family with `arguments` of its own. The signature ends with the workspace."""
 
     def fwd(*values: Any) -> None:
         *arguments, stream = values
@@ -85,6 +96,10 @@ def entry_point(spec: Spec, launch: Callable[[Given, Any], None], workspace: Sig
 
 
 def fake_arguments(spec: Spec, workspace: Signature = ()) -> tuple[Any, ...]:
+    return fakes_for((*signature_of(spec), *workspace))
+
+
+def fakes_for(signature: Signature) -> tuple[Any, ...]:
     """What the entry point is compiled with. Sizes of one name share a symbol, so the host code checks them."""
     symbols: dict[str, Any] = defaultdict(cute.sym_int)
 
@@ -103,4 +118,4 @@ def fake_arguments(spec: Spec, workspace: Signature = ()) -> tuple[Any, ...]:
         strides = (*(cute.sym_int64(divisibility=alignment // element_bytes) for _ in shape[1:]), 1)
         return make_fake_tensor(element, shape, strides, assumed_align=alignment)
 
-    return (*map(fake, (*signature_of(spec), *workspace)), make_fake_stream(use_tvm_ffi_env_stream=True))
+    return (*map(fake, signature), make_fake_stream(use_tvm_ffi_env_stream=True))

@@ -30,7 +30,9 @@ class PreparedCase:
         self.case, self._device = case, device
         self._checks, signature = operation_of(spec).checks(), signature_of(spec)
         call = self._checks.make_call(case, device)
-        self._inputs = {each.name: self._guard(each, call[each.name].shape) for each in with_role(signature, "input")}
+        inputs = [each for each in with_role(signature, "input") if is_wanted(each, call)]
+        self._inputs = {each.name: self._guard(each, call[each.name].shape) for each in inputs}
+        self._updated = [each.name for each in inputs if each.updated_if and call[each.updated_if]]
         for name, guarded in self._inputs.items():
             call[name] = guarded.tensor.copy_(call[name])
         self._pristine = {name: guarded.bits.clone() for name, guarded in self._inputs.items()}
@@ -44,8 +46,15 @@ class PreparedCase:
         strided = self.case.strided and argument.aligned and argument.role != "workspace"
         return Guarded(shape, DTYPES[argument.dtype], self._device, strided and len(shape) == _STRIDED_RANK)
 
-    def _run(self, kernel: Kernel) -> None:
-        """Runs the kernel on outputs and a workspace that are all NaN, and checks that it wrote nowhere else."""
+    def fits(self, kernel: Kernel) -> bool:
+        """Whether the kernel takes all of this case's inputs. Only some kernels of a spec can also read a cache."""
+        return self._inputs.keys() <= {argument.name for argument in kernel.signature}
+
+    def _run(self, kernel: Kernel) -> dict[str, torch.Tensor]:
+        """Runs the kernel on outputs and a workspace that are all NaN, and checks that it wrote nowhere else.
+
+        Gives copies of the inputs that it was to update in place.
+        """
         call = {**self.call, "sm_count": self.case.sm_count or kernel.sm_count}
         workspace = {
             each.name: self._guard(each, shape_of(each, kernel.signature, call))
@@ -55,9 +64,11 @@ class PreparedCase:
             output.wipe()
         try:
             own_outputs = kernel({**call, **_tensors(workspace)})
+            updated = {name: self._inputs[name].tensor.clone() for name in self._updated}
+            spared = [name for name in updated if self._inputs[name].surroundings_intact()]
         finally:
             changed = self._restore_inputs()
-        if changed:
+        if changed := [name for name in changed if name not in spared]:
             raise Fault("wrong", f"it wrote to {' and '.join(map(str.upper, changed))}")
         for name, tensor in (own_outputs or {}).items():
             self._outputs[name].tensor.copy_(tensor)
@@ -65,6 +76,7 @@ class PreparedCase:
             raise Fault("wrong", "it wrote outside its outputs")
         if not all(each.surroundings_intact() for each in workspace.values()):
             raise Fault("wrong", "it wrote outside its workspace")
+        return updated
 
     def _restore_inputs(self) -> list[str]:
         """Undoes any write to the inputs, so that the next kernel is not blamed. Gives the names of those written."""
@@ -76,9 +88,10 @@ class PreparedCase:
         return changed
 
     def _judge(self, kernel: Kernel) -> Verdict:
-        self._run(kernel)
+        updated = self._run(kernel)
         wanted = [each.name for each in with_role(kernel.signature, "output") if is_wanted(each, self.call)]
-        verdict = self._checks.compare({name: self._outputs[name].tensor for name in wanted}, self._right_answer)
+        outputs = {name: self._outputs[name].tensor for name in wanted}
+        verdict = self._checks.compare(outputs | updated, self._right_answer)
         if verdict.status != "ok":
             return verdict
         for name, output in self._outputs.items():
@@ -106,7 +119,7 @@ class Gate:
     def judge(self, kernel: Kernel) -> Verdict:
         """The first failure, or else the verdict on the first case."""
         verdicts = []
-        for case in self.cases:
+        for case in filter(lambda case: case is self.cases[0] or case.fits(kernel), self.cases):
             verdicts.append(case.run(kernel))
             if verdicts[-1].status != "ok":
                 return verdicts[-1]

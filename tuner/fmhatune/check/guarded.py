@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from fmhatune.launch.call import TMA_ALIGNMENT
+
 _GUARD = 2**14  # elements on each side
 _ALL_ONES = -1  # NaN in every float format
 
@@ -16,7 +18,7 @@ class Guarded:
         stored = list(shape)
         if strided:
             batch, seq, heads, hd = shape
-            stored = [batch, heads + 1, seq + 3, hd + 8]
+            stored = [batch, heads + 1, seq + 3, hd + TMA_ALIGNMENT // dtype.itemsize]
         bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
         self.bits = torch.full((math.prod(stored) + 2 * _GUARD,), _ALL_ONES, dtype=bits, device=device)
         self._inside = self.bits[_GUARD:-_GUARD].view(stored)

@@ -27,7 +27,7 @@ def _of_field(declared: Declaration) -> dict[str, Any]:
 
 
 def _of_object(properties: dict[str, Any]) -> dict[str, Any]:
-    required = [name for name in properties if not FIELDS[name].later]
+    required = [name for name in properties if name in FIELDS and not FIELDS[name].later]
     return {"type": "object", "required": required, "properties": properties}
 
 

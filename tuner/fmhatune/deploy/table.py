@@ -14,7 +14,7 @@ from fmhatune.host.paths import followed
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
-from fmhatune_kernels.signature import Signature, first_signature, signature_from_json
+from fmhatune_kernels.signature import Signature, cache_signature, first_signature, signature_from_json
 
 FORMAT, VERSION = "fmhatune-configs", 2
 
@@ -89,7 +89,7 @@ def _choice(path: Path, spec: Spec, entry: dict[str, Any]) -> Choice:
     if not library.exists():  # An export through a symbolic link puts the kernels beside the file that it names.
         library = followed(path).parent / file
     signature = signature_from_json(kernel.get("signature"), spec)
-    if signature[: len(first_signature(spec))] != first_signature(spec):
+    if not any(signature[: len(each)] == each for each in (first_signature(spec), cache_signature(spec))):
         raise ValueError(f"the signature of {str(file)!r} does not fit its spec")
     return Choice(dict(entry["config"]), library, str(kernel["sha256"]), signature)
 

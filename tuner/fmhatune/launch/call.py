@@ -8,7 +8,13 @@ import torch
 from fmhatune.records import Status
 from fmhatune_kernels.signature import Argument, Signature, Size, with_role
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "float32": torch.float32, "int32": torch.int32}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "float32": torch.float32,
+    "int32": torch.int32,
+}
 TMA_ALIGNMENT = 16  # bytes
 
 # A call may hold more names than a kernel takes. Its `sm_count` caps a persistent grid, and is by default the device's.
@@ -39,21 +45,28 @@ def shape_of(argument: Argument, signature: Signature, call: Call) -> tuple[int,
     """The shape of an output or a workspace, from the call's inputs and scalars."""
     sizes: dict[Size, Any] = {scalar.name: call.get(scalar.name) for scalar in with_role(signature, "scalar")}
     for tensor in with_role(signature, "input"):
-        sizes.update(zip(tensor.shape, call[tensor.name].shape, strict=True))
+        if is_wanted(tensor, call):
+            sizes.update(zip(tensor.shape, call[tensor.name].shape, strict=True))
     return tuple(size if isinstance(size, int) else sizes[size] for size in argument.shape)
 
 
-def is_wanted(output: Argument, call: Call) -> bool:
-    return output.condition is None or bool(call[output.condition])
+def is_wanted(tensor: Argument, call: Call) -> bool:
+    return tensor.condition is None or bool(call.get(tensor.condition))
 
 
 def completed(signature: Signature, call: Call, device_sm_count: int) -> dict[str, Any]:
-    """The call, with an `sm_count` and with new tensors for the outputs and the workspace that it lacks."""
+    """The call, with an `sm_count` and with new tensors for the outputs and the workspace that it lacks.
+
+    An optional input that it lacks gets a placeholder, and a condition of 0.
+    """
     whole = {**call, "sm_count": call.get("sm_count") or device_sm_count}
     device = call[with_role(signature, "input")[0].name].device
-    for argument in with_role(signature, "output", "workspace"):
+    for argument in with_role(signature, "input", "output", "workspace"):
+        if argument.condition:
+            whole.setdefault(argument.condition, 0)
         if argument.name not in whole:
-            shape = shape_of(argument, signature, whole) if is_wanted(argument, call) else (1,) * len(argument.shape)
+            least = tuple(size if isinstance(size, int) else 1 for size in argument.shape)
+            shape = shape_of(argument, signature, whole) if is_wanted(argument, call) else least
             whole[argument.name] = torch.empty(shape, dtype=DTYPES[argument.dtype], device=device)
     return whole
 

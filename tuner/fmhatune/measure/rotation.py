@@ -23,15 +23,15 @@ def rotation(problem: Problem, l2_bytes: int) -> tuple[int, int]:
 
 
 def rotated_calls(problem: Problem, first: Call, sets: int) -> list[Call]:
-    """Calls like `first` with tensors of their own, filled at random: zeros draw less power.
+    """Calls like `first` with copies of its tensors. Zeros would not do, since they draw less power.
 
     Integer inputs, such as a packed batch's starts, say where things are, so all the calls share them.
     """
     names = [argument.name for argument in with_role(signature_of(problem.spec), "input", "output")]
     others = {
-        name: first[name].new_empty((sets - 1, *first[name].shape)).normal_()
+        name: first[name].expand(sets - 1, *first[name].shape).clone(memory_format=torch.contiguous_format)
         for name in names
-        if first[name].is_floating_point()
+        if name in first and first[name].is_floating_point()
     }
     return [first, *({**first, **{name: stack[index] for name, stack in others.items()}} for index in range(sets - 1))]
 

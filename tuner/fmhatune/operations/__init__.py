@@ -1,5 +1,6 @@
 """The operations that kernels perform. Everything else in the tuner reaches one through `operation_of`."""
 
+from fmhatune.operations.cached import CACHED
 from fmhatune.operations.forward import FORWARD
 from fmhatune.operations.operation import Operation
 from fmhatune_kernels.problem import Problem, Spec
@@ -8,7 +9,7 @@ _OPERATIONS = {operation.name: operation for operation in (FORWARD,)}
 
 
 def operation_of(spec: Spec) -> Operation:
-    return _OPERATIONS[spec.operation]
+    return CACHED if spec.cache else _OPERATIONS[spec.operation]
 
 
 def flops_of(problem: Problem) -> int:

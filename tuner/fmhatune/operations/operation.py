@@ -21,6 +21,10 @@ class Case:
     A small `sm_count` makes a persistent CTA take several tiles; by default it is the device's. `strided` tensors have
     gaps in every dimension. `extreme` inputs give scores far from 0. `packing` gives a packed batch other lengths of
     queries and keys than its problem's.
+
+    In a cache, `packing` also gives each sequence of a dense batch its own number of keys. The last `appended` of a
+    sequence's keys come with the call, or in a packed batch as many as it has queries. A `dense` cache has no page
+    table. In a `stray` one, some lengths and page numbers point outside the tensors.
     """
 
     name: str
@@ -30,6 +34,9 @@ class Case:
     extreme: bool = False
     scale: float | None = None
     packing: tuple[tuple[int, int], ...] = ()
+    appended: int = 0
+    dense: bool = False
+    stray: bool = False
 
     @property
     def starts(self) -> list[list[int]]:
@@ -51,7 +58,10 @@ class Checks(Protocol):
         """What `compare` holds the outputs to."""
 
     def compare(self, outputs: Mapping[str, "torch.Tensor"], right_answer: Any) -> "Verdict":
-        """Whether the outputs are within the tolerance. Those that the kernel was not asked for are left out."""
+        """Whether the outputs are within the tolerance. Those that the kernel was not asked for are left out.
+
+        The inputs that it was to update in place are among them.
+        """
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from fmhatune.launch.call import DTYPES
 from fmhatune.operations.forward.arguments import scalars_of
 from fmhatune.operations.operation import Case
-from fmhatune_kernels.problem import Problem, Spec, Window
+from fmhatune_kernels.problem import FIELDS, Problem, Spec, Window
 
 _SMEM_BYTES, _WIDEST_TILE = 232_448, 256
 _EXTREME_SINKS = [3.0, -math.inf, 50_000.0, -50_000.0]  # among the scores, absent, over them all and under them all
@@ -18,7 +18,7 @@ _EXTREME_SINKS = [3.0, -math.inf, 50_000.0, -50_000.0]  # among the scores, abse
 def problem_for(spec: Spec, seq: int, seq_k: int, window: Window, softcap: float) -> Problem:
     """A problem of one head that the spec's kernels take. It has the window and the cap only if the spec does."""
     extras = (window if spec.window else None, softcap if spec.softcap else None, spec.varlen)
-    later = {name: getattr(spec, name) for name in spec.later_features}
+    later = {name: getattr(spec, name) for name in spec.later_features if name in FIELDS}
     return Problem(spec.hd, seq, seq_k, 1, 1, 1, spec.dtype, spec.causal, True, *extras, **later)
 
 
@@ -47,6 +47,13 @@ def hard_cases(spec: Spec) -> list[Case]:
     return cases
 
 
+def make_sinks(case: Case, generator: torch.Generator) -> torch.Tensor:
+    """A sink near the logarithm of the number of keys takes a fair share of a row."""
+    heads = case.problem.heads
+    sinks = math.log(case.problem.seq_k) + torch.randn(heads, generator=generator, device=generator.device)
+    return sinks.new_tensor(_EXTREME_SINKS * heads)[:heads] if case.extreme else sinks
+
+
 def make_call(case: Case, device: torch.device) -> dict[str, Any]:
     """Seeded random inputs for the case, and its scalars."""
     problem, generator = case.problem, torch.Generator(device).manual_seed(0)
@@ -62,17 +69,15 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
         for name, shape in shapes.items()
     }
     if case.extreme:
-        _make_extreme(inputs["q"].round_(), inputs["k"].round_())
+        make_extreme(inputs["q"].round_(), inputs["k"].round_())
     if problem.sinks:
-        # A sink near the logarithm of the number of keys takes a fair share of a row.
-        sinks = math.log(problem.seq_k) + torch.randn(problem.heads, generator=generator, device=device)
-        inputs["sinks"] = sinks.new_tensor(_EXTREME_SINKS * problem.heads)[: problem.heads] if case.extreme else sinks
+        inputs["sinks"] = make_sinks(case, generator)
     for name, starts in zip(("starts_q", "starts_k"), case.starts, strict=False):
         inputs[name] = torch.tensor(starts, dtype=torch.int32, device=device)
     return {**inputs, **scalars_of(problem, case.scale), "sm_count": case.sm_count}
 
 
-def _make_extreme(q: torch.Tensor, k: torch.Tensor) -> None:
+def make_extreme(q: torch.Tensor, k: torch.Tensor) -> None:
     """Changes Q and K so that scores climb or fall along the keys, gently or steeply, around 0 and ±32,768.
 
     All are whole numbers before scaling, so float32 holds them exactly and rounding cannot be blamed.

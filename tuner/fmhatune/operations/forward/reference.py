@@ -1,13 +1,15 @@
 """Attention by its definition, sharing nothing with the kernels, in chunks so that long sequences fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from fmhatune.launch.call import Call
 from fmhatune.operations.operation import Case
+from fmhatune_kernels.problem import Problem
 
 _CHUNK_SCORES = 2**26
 _FLOAT64_UP_TO = 2**24  # scores
@@ -87,23 +89,25 @@ def reference(
     return Reference(o, lse, plain_error)
 
 
-def _packed(sequences: Sequence[Reference]) -> Reference:
+def packed(sequences: Sequence[Reference]) -> Reference:
+    """The references of a packed batch's sequences, end to end."""
     o, lse, plain_error = zip(*((each.o, each.lse, each.plain_error) for each in sequences), strict=True)
     return Reference(torch.cat(o, 1), torch.cat(lse, 2), torch.cat(plain_error, 1))
 
 
-def right_answer(case: Case, call: Call) -> Reference:
-    """The reference for a case of the gate: in float64 if it is small, and sequence by sequence if it is packed."""
-    problem = case.problem
+def reference_for(problem: Problem, call: Call) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Reference]:
+    """`reference` as a function of Q, K and V, with the options of a call. It works in float64 if the call is small."""
     small = problem.batch * problem.heads * problem.seq * problem.seq_k <= _FLOAT64_UP_TO
+    features: dict[str, Any] = {"window": problem.window, "softcap": problem.softcap, "sinks": call.get("sinks")}
     precision = torch.float64 if small else torch.float32
+    return partial(reference, causal=problem.causal, scale=call["scale"], precision=precision, **features)
 
-    def answer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Reference:
-        features: dict[str, Any] = {"window": problem.window, "softcap": problem.softcap, "sinks": call.get("sinks")}
-        return reference(q, k, v, problem.causal, call["scale"], precision, **features)
 
-    if not problem.varlen:
+def right_answer(case: Case, call: Call) -> Reference:
+    """The reference for a case of the gate, sequence by sequence if it is packed."""
+    answer = reference_for(case.problem, call)
+    if not case.problem.varlen:
         return answer(call["q"], call["k"], call["v"])
     queries, keys = case.starts
     parts = (call[name].tensor_split(starts[1:-1], 1) for name, starts in (("q", queries), ("k", keys), ("v", keys)))
-    return _packed([answer(*sequence) for sequence in zip(*parts, strict=True)])
+    return packed([answer(*sequence) for sequence in zip(*parts, strict=True)])
