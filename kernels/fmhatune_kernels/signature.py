@@ -8,6 +8,7 @@ from fmhatune_kernels.problem import Spec
 
 Role = Literal["input", "output", "workspace", "scalar", "unused"]
 Size = int | str
+BLOCK_ROWS, MAX_PADDED_TILE = 64, 128  # See `padded_blocks`.
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,34 @@ def cache_signature(spec: Spec) -> Signature:
     )
 
 
-_BY_OPERATION = {"forward": forward_signature}
+def backward_signature(spec: Spec) -> Signature:
+    """The backward kernel's arguments. The gradient of X is `dx`, and `o` and `lse` are what the forward pass gave.
+
+    The LSE has a gradient only if the call `has_dlse`. `row_blocks` and `key_blocks` are `padded_blocks` of the queries
+    and of the keys, by which a family sizes its workspace.
+    """
+    forward = {argument.name: argument for argument in forward_signature(replace(spec, window=True))}
+    inputs = [replace(forward[name], role="input", condition=None) for name in ("q", "k", "v", "o", "lse")]
+    differentiable = ("q", "k", "v", "sinks") if spec.sinks else ("q", "k", "v")
+    return (
+        *inputs,
+        replace(forward["o"], name="do", role="input"),
+        replace(forward["lse"], name="dlse", role="input", condition="has_dlse"),
+        *(replace(forward[name], name=f"d{name}", role="output") for name in differentiable),
+        *(argument for argument in forward.values() if argument.name not in ("q", "k", "v", "o", "lse", "store_lse")),
+        *(Argument(name, "scalar") for name in ("has_dlse", "row_blocks", "key_blocks")),
+    )
+
+
+def padded_blocks(rows: int, sequences: int) -> int:
+    """How many blocks of `BLOCK_ROWS` hold a tensor's rows, when each of its sequences is padded to whole tiles.
+
+    A dense batch counts as one sequence. A tile may have any number of rows up to `MAX_PADDED_TILE`.
+    """
+    return -(-(rows + sequences * MAX_PADDED_TILE) // BLOCK_ROWS)
+
+
+_BY_OPERATION = {"forward": forward_signature, "backward": backward_signature}
 
 
 def signature_of(spec: Spec) -> Signature:

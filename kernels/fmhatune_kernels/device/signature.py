@@ -15,7 +15,8 @@ touched when `store_lse` is 0.
 
 `left` and `right` are the window's, from 0 to 2^29. A packed batch has a batch of 1, and int32 `starts` with each
 sequence's first row and then the last one's end. Other kernels get None for those. `sinks` is float32 (heads,).
-A kernel that reads a cache takes the arguments of `cache_signature` instead.
+A kernel that reads a cache takes the arguments of `cache_signature` instead, and a backward kernel those of
+`backward_signature`.
 """
 
 import inspect
@@ -81,7 +82,7 @@ def entry_point_for(signature: Signature, launch: Callable[[Given, Any], None]) 
     def fwd(*values: Any) -> None:
         *arguments, stream = values
         by_name = {argument.name: value for argument, value in zip(signature, arguments, strict=True)}
-        given = Given(**{name: by_name.pop(name) for name in Given._fields if name in by_name})
+        given = Given(**{name: by_name.pop(name, None) for name in Given._fields})
         vars(given).update(by_name)
         launch(given, stream)
 

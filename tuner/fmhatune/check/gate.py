@@ -29,6 +29,7 @@ class PreparedCase:
         spec = case.problem.spec
         self.case, self._device = case, device
         self._checks, signature = operation_of(spec).checks(), signature_of(spec)
+        self._same_bits = operation_of(spec).same_bits(spec)
         call = self._checks.make_call(case, device)
         inputs = [each for each in with_role(signature, "input") if is_wanted(each, call)]
         self._inputs = {each.name: self._guard(each, call[each.name].shape) for each in inputs}
@@ -99,6 +100,8 @@ class PreparedCase:
                 return replace(verdict, status="wrong", detail=f"it wrote {name.upper()}, which was not asked for")
         first = {name: output.bits.clone() for name, output in self._outputs.items()}
         self._run(kernel)
+        if not self._same_bits:
+            return self._checks.compare(outputs, self._right_answer)
         if not all(torch.equal(first[name], output.bits) for name, output in self._outputs.items()):
             return replace(verdict, status="wrong", detail="two runs on the same inputs differ")
         return verdict

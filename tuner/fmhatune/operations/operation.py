@@ -68,10 +68,12 @@ class Checks(Protocol):
 class Operation:
     """`flops` and `bytes` are of one call, and the bytes are the least that it moves through device memory.
 
-    `checks` imports torch, so only workers call it.
+    `checks` imports torch, so only workers call it. A spec's kernels promise the `same_bits` on every run, unless that
+    says otherwise.
     """
 
     name: str
     flops: Callable[[Problem], int]
     bytes: Callable[[Problem], int]
     checks: Callable[[], Checks]
+    same_bits: Callable[[Spec], bool] = lambda spec: True

@@ -23,22 +23,24 @@ def _where(mask: torch.Tensor) -> str:
     return f"{int(mask.sum())} of {mask.numel()} rows, first at batch {batch}, row {row}, head {head}"
 
 
-def _compare_o(o: torch.Tensor, expected: Reference) -> Verdict:
-    roundoff = torch.finfo(o.dtype).eps / 2
-    errors, sizes = (o - expected.o).norm(dim=-1), expected.o.norm(dim=-1)
-    error, size, plain = (float(rows.double().norm()) for rows in (errors, sizes, expected.plain_error))
+def compare_rows(name: str, output: torch.Tensor, exact: torch.Tensor, plain_error: torch.Tensor) -> Verdict:
+    """Holds a (batch, seq, heads, hd) output to a plain kernel's error, over the whole tensor and in each row."""
+    roundoff = torch.finfo(output.dtype).eps / 2
+    errors, sizes = (output - exact).norm(dim=-1), exact.norm(dim=-1)
+    error, size, plain = (float(rows.double().norm()) for rows in (errors, sizes, plain_error))
     if not math.isfinite(error):
-        return Verdict("wrong", None, f"O is unwritten or not finite in {_where(~errors.isfinite())}")
+        return Verdict("wrong", None, f"{name} is unwritten or not finite in {_where(~errors.isfinite())}")
     relative = error / size if size else error
     if error > (limit := max(TENSOR_MARGIN * plain, roundoff * size)):
-        return Verdict("wrong", relative, f"O has a relative error of {relative:.2g}, over {limit / (size or 1):.2g}")
-    if (off := errors > ROW_MARGIN * torch.maximum(expected.plain_error, roundoff * sizes)).any():
-        return Verdict("wrong", relative, f"O is off in {_where(off)}")
+        allowed = limit / (size or 1)
+        return Verdict("wrong", relative, f"{name} has a relative error of {relative:.2g}, over {allowed:.2g}")
+    if (off := errors > ROW_MARGIN * torch.maximum(plain_error, roundoff * sizes)).any():
+        return Verdict("wrong", relative, f"{name} is off in {_where(off)}")
     return Verdict("ok", relative)
 
 
 def compare(outputs: Mapping[str, torch.Tensor], right_answer: Reference) -> Verdict:
-    verdict = _compare_o(outputs["o"], right_answer)
+    verdict = compare_rows("O", outputs["o"], right_answer.o, right_answer.plain_error)
     if verdict.status != "ok" or "lse" not in outputs:
         return verdict
     lse = outputs["lse"].to(right_answer.lse.dtype)
