@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
         """Replaces each score by its tanh, if there is a cap. Call it before masking: it would make -inf finite."""
         if self.tanh_scale is not None:
             for index in range(cute.size(scores)):
-                scores[index] = _tanh(scores[index] * self.tanh_scale)
+                scores[index] = tanh(scores[index] * self.tanh_scale)
 
 
 def scaling_of(spec: Spec, given: Given) -> Scaling:
@@ -33,7 +33,7 @@ def scaling_of(spec: Spec, given: Given) -> Scaling:
     return Scaling(given.scale * LOG2_E, None)
 
 
-def _tanh(x: Float32) -> Float32:
+def tanh(x: Float32) -> Float32:
     """An accurate tanh. The hardware's is good to 11 bits, an error that a cap of 50 would turn into 2% of P."""
     square = x * x
     large = 1.0 - 2.0 * cute.arch.rcp_approx(cute.math.exp2(x * (2 * LOG2_E), fastmath=True) + 1.0)
