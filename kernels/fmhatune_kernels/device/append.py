@@ -1,4 +1,4 @@
-"""The launch that writes a call's new keys and values into the cache, before attention reads it. A CTA takes a token."""
+"""The launch that writes a call's new keys and values into the cache, before attention. A CTA takes a token."""
 
 from typing import Any
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
+from cutlass._mlir.dialects import arith
 
 from fmhatune_kernels.declaration import MAX_LENGTH
 from fmhatune_kernels.device.ptx import address_of, load_if, ptx
@@ -19,6 +20,11 @@ def select(condition: Boolean, chosen: Any, otherwise: Any) -> Int32:
 
 def clamp(value: Int32, least: Any, most: Any) -> Int32:
     return cutlass.min(cutlass.max(value, least), most)
+
+
+def is_index(number: Int32, count: Int32) -> Boolean:
+    """Whether the number is from 0 up to `count`, in one unsigned comparison. The DSL's `<` would be a signed one."""
+    return Boolean(arith.cmpi(arith.CmpIPredicate.ult, number.ir_value(), count.ir_value()))
 
 
 class Divisor(NamedTuple):
@@ -108,7 +114,7 @@ class Cache(NamedTuple):
         )
 
     def has(self, slot: Slot) -> Boolean:
-        return Uint32(slot.page) < Uint32(self.k.shape[0])
+        return is_index(slot.page, Int32(self.k.shape[0]))
 
 
 def cache_of(given: Any) -> Cache:
