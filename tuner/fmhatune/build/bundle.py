@@ -75,7 +75,7 @@ def write_bundle(
     peers = _fa4_for_each_card(provider, fa4 or {})
     # Like files go together, which compresses better.
     files = [kernel.folder / name for name in FILES for kernel in kernels if not kernel.error]
-    files += [folder / name for name in _FA4_FILES for folder in peers.values()]
+    files += [file for kind in ("*.so", "call.json") for folder in peers.values() for file in sorted(folder.glob(kind))]
     members = {f"{file.parent.name}/{file.name}": file for file in files}
     manifest = {
         "format": FORMAT,

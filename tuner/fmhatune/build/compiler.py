@@ -131,10 +131,9 @@ class Compiler(KernelProvider):
         raise UsageError(self._fa4_errors[spec])
 
     def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
-        parts = {**problem.to_json(), "dtype": {"bf16": "bfloat16", "fp16": "float16"}[problem.dtype]}
-        if parts.pop("varlen") or problem.spec.later_features or not (release := machine.installed("flash-attn-4")):
+        if problem.backward or not (release := machine.installed("flash-attn-4")):
             return None
-        spec = fa4_build.Fa4Spec(arch=arch, sm_count=None if sm_count == SM_COUNTS[arch][0] else sm_count, **parts)
+        spec = fa4_build.spec_for(arch, problem, None if sm_count == SM_COUNTS[arch][0] else sm_count)
         folder = cache.entry("fa4", asdict(spec), release, self.dsl_version)
         return self._cached(folder, lambda scratch: self._build_fa4(spec, scratch))
 

@@ -98,7 +98,7 @@ def _fetch_fa4(provider: "KernelProvider", arch: str, problem: Problem) -> Path:
     if not provider.compiles:
         raise UsageError("a bundle lacks the PTX of FlashAttention-4: leave out --bundle or --peer")
     if (folder := provider.fetch_fa4(arch, problem)) is None:
-        raise UsageError("--peer fa4 needs `pip install 'fmhatune[fa4]'`, and a dense forward problem with no sinks")
+        raise UsageError("--peer fa4 needs `pip install 'fmhatune[fa4]'`, and a forward problem")
     return folder
 
 

@@ -20,7 +20,7 @@ from fmhatune.measure.rotation import Rotation, record
 from fmhatune.measure.telemetry import Telemetry
 from fmhatune.operations import operation_of
 from fmhatune.operations.operation import Case
-from fmhatune.peers.kernels import Fa4Peer, TorchPeer
+from fmhatune.peers.kernels import peer_for
 from fmhatune.records import Timing, Verdict
 from fmhatune_kernels.problem import Problem
 
@@ -40,7 +40,7 @@ class GpuWorker:
         self._graph = lru_cache(_KEPT_GRAPHS)(lambda contender: self._rotation.record(self._kernel(contender)))
         hard_cases = operation_of(problem.spec).checks().hard_cases(problem.spec)
         try:
-            self._gate = Gate([Case("the problem", problem), *hard_cases], torch.device("cuda"))
+            self._gate = Gate([Case("the problem", problem, zeroed=True), *hard_cases], torch.device("cuda"))
         except torch.OutOfMemoryError:
             raise UsageError(f"the shape is too large for the card's free memory: {problem}") from None
 
@@ -49,11 +49,9 @@ class GpuWorker:
         return Rotation(self._problem, self._gate.cases[0].call)
 
     def _kernel(self, contender: Contender) -> Kernel:
-        if contender.folder is None:
-            return TorchPeer(contender.maker, self._problem.spec)
-        if contender.maker == OURS:
+        if contender.maker == OURS and contender.folder:
             return GpuKernel(contender.folder)
-        return Fa4Peer(contender.folder, self._problem.spec)
+        return peer_for(contender.maker, contender.folder, self._problem)
 
     def versions(self) -> dict[str, str]:
         cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]

@@ -66,9 +66,16 @@ def time_ours(folder: Path, problem: Problem, machine: clock.Machine | None = No
 
 def time_fa4(folder: Path, problem: Problem, machine: clock.Machine) -> list[clock.Timing]:
     """Likewise for a folder that `fa4_build` wrote."""
-    arguments = fa4_build.arguments(folder, _blank_call(problem, signature_of(problem.spec), machine))
-    names = [f"tensor {number}" for number in range(sum(map(torch.is_tensor, arguments)))]
-    return _time(emulator.capture_all(folder, arguments, names), folder, machine)
+    call = _blank_call(problem, signature_of(problem.spec), machine)
+    with _UntouchedZeros():
+        steps = fa4_build.launches(folder, call)
+    main, timings = [step.code for step in steps].index(folder), []
+    for number, step in enumerate(steps):
+        launches = step.capture()
+        timings += _time(launches, step.code, machine)
+        for launch in launches if number < main else ():  # These are small, and deal out the main kernel's work.
+            emulator.run(launch)
+    return timings
 
 
 def explanation_of(timings: Sequence[clock.Timing]) -> Explanation:

@@ -24,7 +24,8 @@ class Case:
 
     In a cache, `packing` also gives each sequence of a dense batch its own number of keys. The last `appended` of a
     sequence's keys come with the call, or in a packed batch as many as it has queries. A `dense` cache has no page
-    table. In a `stray` one, some lengths and page numbers point outside the tensors.
+    table. In a `stray` one, some lengths and page numbers point outside the tensors. Unused slots hold NaN, or
+    zeros in a `zeroed` cache: FlashAttention-4 reads whole pages, and needs that.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Case:
     appended: int = 0
     dense: bool = False
     stray: bool = False
+    zeroed: bool = False
 
     @property
     def starts(self) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Builds the flash-attn-4 package's forward kernel with no GPU, and calls the result with no DSL.
+"""Builds what the flash-attn-4 package launches for a forward problem, with no GPU. The result runs with no DSL.
 
 The package patches the DSL for the whole process, so `build` runs this file as a program of its own.
 """
@@ -10,19 +10,26 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fmhatune.errors import UsageError
+from fmhatune.peers.recording import PeerLaunch, Recording
+from fmhatune_kernels.problem import Problem
 
 _TARGETS = {"sm90": ("sm_90", "sm_90a", 132), "sm100": ("sm_100", "sm_100a", 148), "sm103": ("sm_103", "sm_103a", 148)}
-_LEADING = ("q", "k", "v", "o", "lse", "scale")
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+_ITS_OWN_SPLITS = 0
 _BUILD_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Fa4Spec:
-    """A problem. The package picks tiles from the sizes, but the kernel it builds takes any batch and lengths."""
+    """A problem. The package picks tiles and splits from the sizes.
+
+    The kernel for a dense batch that is not split takes any batch and lengths. Any other is for these sizes alone.
+    """
 
     arch: str
     hd: int
@@ -38,10 +45,39 @@ class Fa4Spec:
     softcap: float | None = None
     allow_two_cta: bool = True
     sm_count: int | None = None  # Caps a persistent grid. By default, that of an H200 or a B200.
+    hd_v: int | None = None
+    sinks: bool = False
+    packed_q: int | None = None  # the queries of a packed batch in all
+    packed_k: int | None = None  # its keys, unless they are in a cache
+    page_size: int | None = None
+    pages: int | None = None  # in the pool
+    num_splits: int = 1  # With 0 the package chooses.
+
+
+def spec_for(arch: str, problem: Problem, sm_count: int | None) -> Fa4Spec:
+    """The problem as a user of the package would put it, who lets it split the keys wherever they outnumber queries."""
+    if problem.kv_dtype:
+        raise UsageError("flash-attn-4 takes an fp8 cache only with fp8 queries")
+    lengths = problem.lengths if problem.varlen else [(problem.seq, problem.seq_k)] * problem.batch
+    queries, keys = zip(*lengths, strict=True)
+    same = ("batch", "heads", "kv_heads", "causal", "lse", "window", "softcap", "hd_v", "sinks", "page_size")
+    return Fa4Spec(
+        arch,
+        problem.hd,
+        seq=max(queries),
+        seq_k=max(keys),
+        dtype=_DTYPES[problem.dtype],
+        sm_count=sm_count,
+        packed_q=sum(queries) if problem.varlen else None,
+        packed_k=sum(keys) if problem.varlen and not problem.cache else None,
+        pages=sum(-(-seq_k // problem.page_size) for seq_k in keys) if problem.page_size else None,
+        num_splits=_ITS_OWN_SPLITS if any(seq < seq_k for seq, seq_k in lengths) else 1,
+        **{name: getattr(problem, name) for name in same},
+    )
 
 
 def build(spec: Fa4Spec, folder: Path) -> None:
-    """Writes kernel.o, kernel.so, kernel.ptx and call.json into `folder`."""
+    """Writes the kernels and the recording of their launches into `folder`."""
     if spec.arch not in _TARGETS:
         raise UsageError(f"flash-attn-4 is built for sm90 or sm100, not {spec.arch}")
     arch, target, sm_count = _TARGETS[spec.arch]
@@ -63,78 +99,68 @@ def build(spec: Fa4Spec, folder: Path) -> None:
         raise UsageError(f"flash-attn-4 did not build: {reason}")
 
 
+def launches(folder: Path, call: Mapping[str, Any]) -> list[PeerLaunch]:
+    """The launches for a call of the problem, whose values have the names that our own kernels' signatures give."""
+    values = dict(call)
+    if "starts_q" in call and call.get("packed", True):  # The package's packed tensors have no dimension for the batch.
+        names = ("q", "o", "lse", "k", "v") if "starts_k" in call else ("q", "o", "lse")
+        values |= {name: call[name][0] for name in names if name in call}
+    return Recording(folder).launches(values)
+
+
 def arguments(folder: Path, values: Mapping[str, Any]) -> list[Any]:
-    """The positional arguments of the built `fwd`, from q, k, v, o, scale and, if it was built with one, lse."""
-
-    def fill(slot: Any) -> Any:
-        if isinstance(slot, list):
-            return tuple(fill(item) for item in slot)
-        return values[slot] if isinstance(slot, str) else slot
-
-    return [fill(slot) for slot in json.loads((folder / "call.json").read_text())]
+    """The positional arguments of a build that is one launch, from q, k, v, o, scale and, if it has one, lse."""
+    (launch,) = launches(folder, values)
+    return launch.arguments
 
 
-def _slot(value: Any) -> Any:
-    """An optional argument as call.json holds it. Plain attention leaves all but a few sizes unset."""
-    if isinstance(value, tuple):
-        return [_slot(item) for item in value]
-    value = getattr(value, "value", value)  # The DSL's integers wrap Python's.
-    if value is None or isinstance(value, int):
-        return value
-    raise UsageError(f"flash-attn-4 wants an argument of type {type(value).__name__}, which a peer cannot pass")
-
-
-class _NoHardware:
-    """Answers the DSL's questions about a GPU that is not there."""
-
-    def __init__(self, device_id: int = 0) -> None:
-        self._sm_count = int(os.environ["FLASH_ATTENTION_NUM_SMS"])
-
-    def get_device_multiprocessor_count(self) -> int:
-        return self._sm_count
-
-    def get_max_active_clusters(self, cluster_size: int) -> int:
-        return self._sm_count // cluster_size
-
-
-def _compile(spec: Fa4Spec) -> tuple[Any, tuple[Any, ...]]:
-    """Has the package compile as it would for a call. Gives the kernel and the arguments it was traced with."""
-    import cutlass
+def _input_shapes(spec: Fa4Spec) -> dict[str, tuple[tuple[int, ...], Any]]:
     import torch
-    from torch._subclasses.fake_tensor import FakeTensorMode
 
-    cutlass.utils.HardwareInfo = cutlass.utils.hardware_info.HardwareInfo = _NoHardware
-    from flash_attn.cute import interface
+    dtype = getattr(torch, spec.dtype)
+    queries = (spec.packed_q,) if spec.packed_q else (spec.batch, spec.seq)
+    keys = (spec.packed_k,) if spec.packed_k else (spec.batch, spec.seq_k)
+    shapes: dict[str, tuple[tuple[int, ...], Any]] = {}
+    if spec.page_size and spec.pages:
+        keys = (spec.pages, spec.page_size)
+        shapes["page_table"] = (spec.batch, -(-spec.seq_k // spec.page_size)), torch.int32
+        shapes["lengths"] = (spec.batch,), torch.int32
+    shapes["q"] = (*queries, spec.heads, spec.hd), dtype
+    shapes["k"] = (*keys, spec.kv_heads, spec.hd), dtype
+    shapes["v"] = (*keys, spec.kv_heads, spec.hd_v or spec.hd), dtype
+    for name, total in (("starts_q", spec.packed_q), ("starts_k", spec.packed_k)):
+        if total:
+            shapes[name] = (spec.batch + 1,), torch.int32
+    if spec.sinks:
+        shapes["sinks"] = (spec.heads,), torch.float32
+    return shapes
 
-    compiled: list[tuple[Any, tuple[Any, ...]]] = []
-    real_compile = cutlass.cute.compile
 
-    def recording_compile(kernel: Any, *args: Any, **options: Any) -> Any:
-        compiled.append((real_compile(kernel, *args, **options), args[:-1]))  # The stream is the environment's.
-        return compiled[-1][0]
-
-    cutlass.cute.compile = recording_compile
-    with FakeTensorMode():
-        dtype = getattr(torch, spec.dtype)
-        q = torch.empty(spec.batch, spec.seq, spec.heads, spec.hd, dtype=dtype, device="cuda")
-        k = torch.empty(spec.batch, spec.seq_k, spec.kv_heads, spec.hd, dtype=dtype, device="cuda")
-        left, right = (None if side < 0 else side for side in spec.window or (-1, -1))
-        extras = {"window_size_left": left, "window_size_right": right, "softcap": spec.softcap}
-        interface._flash_attn_fwd(q, k, torch.empty_like(k), causal=spec.causal, return_lse=spec.lse, **extras)
-    if len(compiled) != 1:
-        raise UsageError(f"flash-attn-4 takes {len(compiled)} kernels for this problem, not one")
-    return compiled[0]
+def _forward(spec: Fa4Spec, interface: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Calls the package's public function for the problem."""
+    function = interface.flash_attn_func
+    options = {
+        "softmax_scale": inputs["scale"],
+        "causal": spec.causal,
+        "window_size": tuple(None if side < 0 else side for side in spec.window or (-1, -1)),
+        "softcap": spec.softcap or 0.0,
+        "learnable_sink": inputs.get("sinks"),
+        "num_splits": spec.num_splits,
+        "return_lse": spec.lse,
+    }
+    if spec.packed_q or spec.page_size:
+        function = interface.flash_attn_varlen_func
+        options |= {"max_seqlen_q": spec.seq, "max_seqlen_k": spec.seq_k, "page_table": inputs.get("page_table")}
+        options |= {"cu_seqlens_q": inputs.get("starts_q"), "cu_seqlens_k": inputs.get("starts_k")}
+        options |= {"seqused_k": inputs.get("lengths")}
+    o, lse = function(inputs["q"], inputs["k"], inputs["v"], **options)
+    return {"o": o, "lse": lse}
 
 
 def _build_here(spec: Fa4Spec, folder: Path) -> None:
-    from fmhatune.build.link import link
+    from fmhatune.peers.tracing import trace
 
-    kernel, traced = _compile(spec)
-    leading = [None if value is None else name for name, value in zip(_LEADING, traced, strict=False)]
-    (folder / "call.json").write_text(json.dumps(leading + _slot(traced[len(_LEADING) :])))
-    (folder / "kernel.ptx").write_text(kernel.__ptx__)
-    kernel.export_to_c(str(folder / "kernel.o"), function_name="fwd")
-    link(folder / "kernel.o", folder / "kernel.so")
+    trace(partial(_forward, spec), _input_shapes(spec), {"scale": spec.hd**-0.5}, folder)
 
 
 if __name__ == "__main__":

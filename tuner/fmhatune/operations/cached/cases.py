@@ -68,14 +68,14 @@ def _scales(problem: Problem, extreme: bool, generator: torch.Generator) -> dict
     return {"k_scale": k_scale.new_tensor([2.0]) if extreme else k_scale, "v_scale": v_scale}
 
 
-def _pool(rows: torch.Tensor, cached: torch.Tensor, table: torch.Tensor | None, page_size: int) -> torch.Tensor:
-    """The cache that holds the first `cached` of each sequence's `rows`, and NaN in every other slot."""
+def _pool(rows: torch.Tensor, cached: torch.Tensor, table: torch.Tensor | None, case: Case) -> torch.Tensor:
+    """The cache that holds the first `cached` of each sequence's `rows`, and NaN or zeros in every other slot."""
     bits = bits_of(rows)
-    bits[torch.arange(rows.shape[1], device=rows.device) >= cached[:, None]] = _NAN_BITS
+    bits[torch.arange(rows.shape[1], device=rows.device) >= cached[:, None]] = 0 if case.zeroed else _NAN_BITS
     if table is None:
         return rows
     used = table != _NO_PAGE
-    return bits.unflatten(1, (-1, page_size))[used][table[used].argsort()].view(rows.dtype)
+    return bits.unflatten(1, (-1, case.problem.page_size or 1))[used][table[used].argsort()].view(rows.dtype)
 
 
 def _lead_astray(call: dict[str, Any]) -> None:
@@ -108,7 +108,7 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
         call |= _scales(problem, case.extreme, generator)
         call |= {name: stored(call[name], call[f"{name}_scale"]) for name in head_sizes}
     call["lengths"] = (keys - (queries if problem.varlen and case.appended else case.appended)).contiguous()
-    call |= {name: _pool(call[name], call["lengths"], table, page_size) for name in head_sizes}
+    call |= {name: _pool(call[name], call["lengths"], table, case) for name in head_sizes}
     if case.appended:
         new_rows = rows if problem.varlen else (problem.batch, case.appended)
         call |= {f"{name}_new": normal(*new_rows, problem.kv_heads, hd) for name, hd in head_sizes.items()}
