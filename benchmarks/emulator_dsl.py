@@ -25,10 +25,12 @@ class Device:
         self.seed, self.strict = seed, strict
         self.findings: list[emulator.Finding] = []
         self.launches = 0
+        self._last: emulator.Outcome | None = None
 
     def run(self, launch: emulator.Launch) -> None:
         self.launches += 1
-        self.findings += emulator.run(launch, self.seed, strict=self.strict).findings
+        self._last = emulator.run(launch, self.seed, strict=self.strict, after=self._last)
+        self.findings += self._last.findings
 
 
 class _NoHardware:

@@ -15,6 +15,7 @@ def fill(x: cute.Tensor, value: cutlass.Float32):
 @cute.kernel
 def add_and_copy(total: cute.Tensor, x: cute.Tensor, source: cute.Tensor, copy: cute.Tensor):
     thread = cute.arch.thread_idx()[0]
+    cute.arch.griddepcontrol_wait()
     total[thread] += x[thread]
     copy[thread] = cute.recast_tensor(source, cutlass.Uint8)[thread]
 
@@ -23,7 +24,8 @@ def add_and_copy(total: cute.Tensor, x: cute.Tensor, source: cute.Tensor, copy: 
 def fwd(x, total, source, copy, stream):
     fill(x, cutlass.Float32(3)).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
     for threads in (32, 16):
-        add_and_copy(total, x, source, copy).launch(grid=(1, 1, 1), block=(threads, 1, 1), stream=stream)
+        kernel = add_and_copy(total, x, source, copy)
+        kernel.launch(grid=(1, 1, 1), block=(threads, 1, 1), stream=stream, use_pdl=threads == 16)
 
 
 if __name__ == "__main__":

@@ -106,6 +106,15 @@ def test_small_copies_fill_with_zeros_and_need_their_wait():
         clean(start + body.replace("cp.async.wait_group GROUPS;", signal + wait("%s+512")), source=source, out=out)
 
 
+def test_a_cp_async_of_no_bytes_fills_with_zeros_from_any_address():
+    out = torch.ones(32, dtype=torch.int32)
+    body = f"""mov.u64 %d0, 3; cp.async.ca.shared.global [%mine], [%d0], 4, SIZE; cp.async.wait_all;
+        ld.shared.b32 %r0, [%mine]; {element("out", 4)} st.global.b32 [%d7], %r0;"""
+    clean(body.replace("SIZE", "0"), out=out)
+    assert not out.any()
+    always("misaligned", body.replace("SIZE", "4"), out=out)
+
+
 @pytest.mark.parametrize("transposed", ["", ".trans"])
 def test_ldmatrix_and_stmatrix(transposed):
     source = numbered(4, 8, 8)

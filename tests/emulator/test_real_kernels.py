@@ -100,6 +100,7 @@ def test_host_code_may_launch_several_kernels_on_8_bit_tensors(tmp_path):
     tensors = {"x": torch.zeros(32), "total": torch.zeros(32), "source": source, "copy": torch.zeros(32).byte()}
     launches = emulator.capture_all(tmp_path, list(tensors.values()), list(tensors))
     assert [(launch.block[0], len(launch.params)) for launch in launches] == [(32, 2), (32, 4), (16, 4)]
+    assert [launch.programmatic for launch in launches] == [False, False, True]
     for launch in launches:
         assert launch.ptx.count("\n") == (tmp_path / "kernel.ptx").read_text().count("\n")
         emulator.save_launch(launch, tmp_path / "last")
@@ -108,6 +109,7 @@ def test_host_code_may_launch_several_kernels_on_8_bit_tensors(tmp_path):
     assert torch.equal(tensors["copy"], source.view(torch.uint8))
 
     last = emulator.load_launch(tmp_path / "last")
+    assert last.programmatic
     assert emulator.run(last).findings == []
     assert torch.equal(last.tensor("total"), tensors["total"])
     assert torch.equal(last.tensor("source").float(), source.float())

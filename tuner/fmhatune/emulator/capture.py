@@ -57,7 +57,7 @@ class _Array(ctypes.Structure):
     _fields_ = (("header", c_uint64 * 3), ("items", POINTER(_Value)), ("size", c_int64), ("capacity", c_int64))
 
 
-_Launched = ctypes.CFUNCTYPE(None, c_char_p, *[POINTER(c_uint32)] * 3, c_uint64, POINTER(c_void_p))
+_Launched = ctypes.CFUNCTYPE(None, c_char_p, *[POINTER(c_uint32)] * 3, c_uint64, POINTER(c_void_p), c_int32)
 _EncodeMap = ctypes.CFUNCTYPE(
     c_int32, c_void_p, c_int32, c_uint32, c_uint64, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int32] * 4
 )
@@ -137,7 +137,7 @@ class _Driver:
         self.launches: list[Launch] = []
         self.errors: list[UsageError] = []
 
-    def launch(self, kernel: bytes, grid: Any, block: Any, cluster: Any, smem: int, params: Any) -> None:
+    def launch(self, kernel: bytes, grid: Any, block: Any, cluster: Any, smem: int, params: Any, pdl: int) -> None:
         name = kernel.decode(errors="replace")
         ptx = isolate_entry(self._module, name)
         if ptx is None:
@@ -145,7 +145,7 @@ class _Driver:
             return
         values = tuple(ctypes.string_at(params[n], size) for n, size in enumerate(parameter_sizes(ptx)))
         grid, block, cluster = (tuple(sizes[:3]) for sizes in (grid, block, cluster))
-        self.launches.append(Launch(ptx, grid, block, cluster, smem, values, self._buffers))
+        self.launches.append(Launch(ptx, grid, block, cluster, smem, values, self._buffers, bool(pdl)))
 
     def encode_map(self, packed: int, element_type: int, rank: int, address: int, *layout: Any) -> int:
         sizes, strides, box, element_strides, interleave, swizzle, _promotion, fill = layout

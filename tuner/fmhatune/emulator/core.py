@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fmhatune.emulator.launch import Buffer, Launch, span
-from fmhatune.emulator.outcome import Counts, Finding, Outcome
+from fmhatune.emulator.outcome import Counts, Finding, Footprint, Outcome
 from fmhatune.emulator.toolchain import native_library, processor
 from fmhatune.errors import UsageError
 
 STEP_LIMIT = 200_000_000
 MOST_AXES = 8
+_SM_COUNT = 132  # An H100's, which has the fewest of the cards that are emulated.
 _MOST_WARPS = 1 << 22
 _ADDRESS_LIMIT = 1 << 60  # The windows of shared memory and the parameters start here.
 _SOURCES = Path(__file__).with_name("native")
@@ -27,6 +28,7 @@ _FLAGS = (
 )
 
 _Report = ctypes.CFUNCTYPE(None, c_char_p, c_char_p)
+Deliver = ctypes.CFUNCTYPE(None, c_void_p, c_uint64)
 _Interrupted = ctypes.CFUNCTYPE(ctypes.c_bool)
 
 
@@ -64,6 +66,12 @@ class _Request(ctypes.Structure):
         ("strict", c_uint64),
         ("fuses", c_uint64),
         ("interrupted", _Interrupted),
+        ("sm_count", c_uint64),
+        ("ordered_sums", c_uint64),
+        ("earlier_reads", c_void_p),
+        ("earlier_writes", c_void_p),
+        ("earlier_read_count", c_uint64),
+        ("earlier_write_count", c_uint64),
     )
 
 
@@ -142,8 +150,12 @@ def call_core(
     counts: int = 0,
     strict: bool = False,
     fuse: bool = False,
+    **settings: int,
 ) -> list[Finding]:
-    """Calls a function of native/api.cpp on a launch, with `more` arguments. `counts` is an address."""
+    """Calls a function of native/api.cpp on a launch, with `more` arguments.
+
+    `counts` is an address, and `settings` are further fields of the request.
+    """
     findings: list[Finding] = []
 
     def report(kind: bytes, message: bytes) -> None:
@@ -161,6 +173,7 @@ def call_core(
         *(ptx, len(ptx), tuple(launch.grid), tuple(launch.block), tuple(launch.cluster), launch.smem),
         *(b"".join(launch.params), sizes, len(sizes), buffers, len(buffers)),
         *(seed % (1 << 64), min(step_limit, 1 << 62), counts, strict, fuse, _Interrupted(watcher.__next__)),
+        **settings,
     )
     library()[entry](ctypes.byref(request), _Report(report), *more)
     if raised:
@@ -173,11 +186,19 @@ def call_core(
 def validate(launch: Launch) -> None:
     """Raises UsageError if the PTX does not parse, or the launch does not fit it."""
     _warps(launch)
-    call_core("emulate", launch)
+    call_core("validate", launch)
 
 
 def run(
-    launch: Launch, seed: int = 0, step_limit: int = STEP_LIMIT, strict: bool = False, fuse: bool | None = None
+    launch: Launch,
+    seed: int = 0,
+    step_limit: int = STEP_LIMIT,
+    strict: bool = False,
+    fuse: bool | None = None,
+    *,
+    after: Outcome | None = None,
+    sm_count: int = _SM_COUNT,
+    ordered_sums: bool = False,
 ) -> Outcome:
     """Runs the kernel, changing the launch's buffers in place.
 
@@ -185,13 +206,38 @@ def run(
     can if 1, and at once if 2. `step_limit` bounds the work of each cluster, in warp instructions or their like.
     `strict` demands the fences and waits that the manual asks for and flash-attn-4 does without.
     `fuse` makes a multiplication and an addition one FMA where PTX allows it. By default it holds if `seed % 6 < 3`.
+    `after` is the outcome of the launch before this one, which a programmatic launch must wait for.
+    `sm_count` limits how many CTAs are resident, and so can wait for each other.
+    `ordered_sums` makes floating-point atomics and reductions race unless they are ordered, as reproducible sums need.
     """
     if step_limit < 1:
         raise UsageError(f"the step limit must be positive, not {step_limit}")
+    if not 0 < sm_count < 1 << 31:
+        raise UsageError(f"a GPU cannot have {sm_count} SMs")
     counts = blank_counts(launch)
     if fuse is None:
         fuse = seed % 6 < 3
+    earlier = after.unfinished if after and launch.programmatic else Footprint()
+    delivered: list[bytes] = []
+    outlasts_earlier = ctypes.c_bool()
     findings = call_core(
-        "emulate", launch, seed=seed, step_limit=step_limit, counts=counts.ctypes.data, strict=strict, fuse=fuse
+        "emulate",
+        launch,
+        Deliver(lambda data, size: delivered.append(ctypes.string_at(data, size))),
+        ctypes.byref(outlasts_earlier),
+        seed=seed,
+        step_limit=step_limit,
+        counts=counts.ctypes.data,
+        strict=strict,
+        fuse=fuse,
+        sm_count=sm_count,
+        ordered_sums=ordered_sums,
+        earlier_reads=earlier.read.ctypes.data,
+        earlier_writes=earlier.written.ctypes.data,
+        earlier_read_count=len(earlier.read),
+        earlier_write_count=len(earlier.written),
     )
-    return Outcome(findings, Counts(*np.moveaxis(counts, 2, 0)))
+    unfinished = Footprint(*(np.frombuffer(ranges, np.uint64).reshape(-1, 2) for ranges in delivered))
+    if launch.programmatic and not outlasts_earlier:
+        unfinished |= earlier
+    return Outcome(findings, Counts(*np.moveaxis(counts, 2, 0)), unfinished)

@@ -55,6 +55,7 @@ def save_launch(launch: Launch, folder: Path) -> None:
         "smem": launch.smem,
         "params": [param.hex() for param in launch.params],
         "buffers": entries,
+        **({"programmatic": True} if launch.programmatic else {}),
     }
     _write(folder / "kernel.ptx", launch.ptx.encode())
     _write(folder / "launch.json", json.dumps(description, indent=1).encode() + b"\n")
@@ -93,6 +94,7 @@ def load_launch(folder: Path) -> Launch:
         _field(description, "smem", int),
         params,
         _load_buffers(folder, entries),
+        "programmatic" in description and _field(description, "programmatic", bool),
     )
     validate(launch)
     return launch
@@ -116,7 +118,7 @@ def _read(folder: Path, name: str, most_bytes: int) -> bytes:
 
 def _field(parent: Any, name: str, kind: type) -> Any:
     if not isinstance(parent, dict) or type(parent.get(name)) is not kind:
-        wanted = {int: "an integer", list: "a list", str: "a string"}[kind]
+        wanted = {int: "an integer", list: "a list", str: "a string", bool: "true or false"}[kind]
         raise UsageError(f"launch.json: {name} is missing or is not {wanted}")
     return parent[name]
 

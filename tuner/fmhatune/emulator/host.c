@@ -5,7 +5,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { CLUSTER_DIMENSION = 4, SHARED_MEMORY_OPT_IN = 97 };
+enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_SERIALIZATION = 6, SHARED_MEMORY_OPT_IN = 97 };
 
 struct Attribute {
   uint32_t id, padding, value[16];
@@ -20,7 +20,7 @@ struct Config {
 };
 
 typedef void (*Launched)(const char* kernel, const uint32_t* grid, const uint32_t* block, const uint32_t* cluster,
-                         uint64_t shared, void** params);
+                         uint64_t shared, void** params, int programmatic);
 
 /* Packs a tensor map from the arguments of cuTensorMapEncodeTiled. Gives nonzero if they are wrong. */
 typedef int (*EncodeMap)(void* map, int type, uint32_t rank, void* address, const uint64_t* sizes,
@@ -52,9 +52,13 @@ int _cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, c
 
 int _cudaLaunchKernelEx(const struct Config* config, const char* kernel, void** params) {
   uint32_t cluster[3] = {1, 1, 1};
-  for (uint32_t n = 0; n < config->attribute_count; n++)
-    if (config->attributes[n].id == CLUSTER_DIMENSION) memcpy(cluster, config->attributes[n].value, sizeof cluster);
-  launched(kernel, config->grid, config->block, cluster, config->shared, params);
+  int programmatic = 0;
+  for (uint32_t n = 0; n < config->attribute_count; n++) {
+    const struct Attribute* attribute = &config->attributes[n];
+    if (attribute->id == CLUSTER_DIMENSION) memcpy(cluster, attribute->value, sizeof cluster);
+    if (attribute->id == PROGRAMMATIC_SERIALIZATION) programmatic = attribute->value[0];
+  }
+  launched(kernel, config->grid, config->block, cluster, config->shared, params, programmatic);
   return 0;
 }
 

@@ -27,6 +27,7 @@ class Launch:
     smem: int  # Bytes of dynamic shared memory.
     params: tuple[bytes, ...]
     buffers: tuple[Buffer, ...]
+    programmatic: bool = False  # Whether it may start before the launch before it has ended, as with `use_pdl`.
 
     def tensor(self, name: str) -> torch.Tensor:
         """The buffer of that name, as it is now."""

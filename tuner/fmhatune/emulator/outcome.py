@@ -1,11 +1,12 @@
 """What a run tells: the faults that it found, and the work that each warp did."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from numpy.typing import NDArray
 
 PerWarp = NDArray[np.int64]
+Ranges = NDArray[np.uint64]  # A row for each range of addresses, in rising order: its first, and the one past its last.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,31 @@ class Counts:
         return {unit.name: int(getattr(self, unit.name).sum()) for unit in fields(self)}
 
 
+def _no_ranges() -> Ranges:
+    return np.zeros((0, 2), np.uint64)
+
+
+def _united(some: Ranges, more: Ranges) -> Ranges:
+    # A range of the union ends wherever as many ranges have ended as have begun.
+    firsts, ends = np.sort(np.concatenate([some, more]), axis=0).T
+    apart = firsts[1:] > ends[:-1]
+    return np.stack([np.append(firsts[:1], firsts[1:][apart]), np.append(ends[:-1][apart], ends[-1:])], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """The global addresses that one or more launches read, and those that they wrote."""
+
+    read: Ranges = field(default_factory=_no_ranges)
+    written: Ranges = field(default_factory=_no_ranges)
+
+    def __or__(self, other: "Footprint") -> "Footprint":
+        return Footprint(_united(self.read, other.read), _united(self.written, other.written))
+
+
 @dataclass(frozen=True, eq=False)
 class Outcome:
     findings: list[Finding]
     counts: Counts
+    # Of the launch, and of the earlier ones that may still be running when a programmatic launch after it starts.
+    unfinished: Footprint = field(default_factory=Footprint)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fmhatune.emulator.core import STEP_LIMIT, blank_counts, call_core
+from fmhatune.emulator.core import STEP_LIMIT, Deliver, blank_counts, call_core
 from fmhatune.emulator.launch import Launch
 from fmhatune.emulator.outcome import Counts
 from fmhatune.errors import UsageError
@@ -18,7 +18,6 @@ from fmhatune.errors import UsageError
 RECORD = np.dtype([("kind", np.uint32), ("subject", np.uint32), ("lanes", np.uint32)])
 _SUMS = ("runs", "buffer", "lowest", "highest", *(unit.name for unit in fields(Counts)))
 _TOTALS = np.dtype([*((name, np.int64) for name in _SUMS), ("operands", np.uint32, 4)])
-_Deliver = ctypes.CFUNCTYPE(None, c_void_p, c_uint64)
 
 
 class Treatment(IntEnum):
@@ -80,14 +79,14 @@ class _Order(ctypes.Structure):
         ("warp", c_uint64),
         ("alone", c_uint64),
         ("totals", c_void_p),
-        ("deliver", _Deliver),
+        ("deliver", Deliver),
     )
 
 
 def instructions(launch: Launch) -> list[Instruction]:
     """The launch's code, as the emulator runs it."""
     texts: list[bytes] = []
-    call_core("list_code", launch, _Deliver(lambda data, size: texts.append(ctypes.string_at(data, size))))
+    call_core("list_code", launch, Deliver(lambda data, size: texts.append(ctypes.string_at(data, size))))
     code = []
     for line in texts[0].decode().splitlines():
         opcode, *lists = line.split(";")
@@ -107,7 +106,7 @@ def _run(launch: Launch, edit: Edit, clusters: Sequence[int], **settings: int) -
         block_count=len(edit.block_starts),
         clusters=numbers.ctypes.data,
         cluster_count=len(numbers),
-        deliver=_Deliver(lambda data, size: delivered.append(ctypes.string_at(data, size))),
+        deliver=Deliver(lambda data, size: delivered.append(ctypes.string_at(data, size))),
         **settings,
     )
     counts = blank_counts(launch)

@@ -48,10 +48,35 @@ void with_launch(const Request& request, Report report, const std::function<void
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] void emulate(const Request* request, Report report) {
-  with_launch(*request, report, [](Launch& launch) {
-    if (launch.request.counts) launch.run();
-  });
+extern "C" [[gnu::visibility("default")]] void validate(const Request* request, Report report) {
+  with_launch(*request, report, [](Launch&) {});
+}
+
+// Delivers the ranges that the launch read, and then those that it wrote.
+extern "C" [[gnu::visibility("default")]] void emulate(const Request* request, Report report, Deliver deliver,
+                                                       bool* outlasts_earlier) {
+  vector<Range> watched;
+  for (bool again = true; std::exchange(again, false);) {
+    with_launch(*request, report, [&](Launch& launch) {
+      GlobalShadow shadow(watched);
+      try {
+        launch.run(shadow);
+      } catch (const Unwatched& write) {
+        const Buffer& buffer = launch.buffer_at(write.address);
+        watched.push_back({buffer.address, buffer.address + buffer.span});
+        shadow.undo_writes();
+        std::fill_n(request->counts, volume(request->grid) * launch.warps_per_cta() * UNITS, 0);
+        launch.findings.clear();
+        again = true;
+        return;
+      }
+      for (GlobalTouch touch : {Loads, Stores}) {
+        vector<Range> ranges = shadow.footprint(touch);
+        deliver(ranges.data(), ranges.size() * sizeof(Range));
+      }
+      *outlasts_earlier = launch.outlasts_earlier;
+    });
+  }
 }
 
 extern "C" [[gnu::visibility("default")]] void list_code(const Request* request, Report report, Deliver deliver) {

@@ -86,6 +86,7 @@ SharedPlace Cta::locate(Space space, u64 address, u32 size, u32 alignment) {
 Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
     : launch(launch),
       program(launch.program),
+      number(number),
       index(unflatten(number, launch.clusters)),
       timing(Timing(launch.request.seed % 3)) {
   const Request& request = launch.request;
@@ -93,8 +94,7 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
   steps_allowed = request.step_limit;
   u32 per_cta = launch.warps_per_cta();
   for (u32 rank = 0; rank < storage.memories.size(); rank++) {
-    Dim3 at = unflatten(rank, request.cluster);
-    for (u32 axis = 0; axis < 3; axis++) at[axis] += index[axis] * request.cluster[axis];
+    Dim3 at = launch.cta_index(number, rank);
     Cta& cta = ctas.emplace_back(*this, storage.memories[rank], rank, at);
     u64 cta_number = at[0] + u64(request.grid[0]) * (at[1] + u64(request.grid[1]) * at[2]);
     for (u32 n = 0; n < per_cta; n++) {
@@ -107,6 +107,8 @@ Cluster::Cluster(Launch& launch, Storage& storage, u64 number)
   live_warps = warps.size();
   agents = 2 * generic_agents();
   for (Warp& warp : warps) warp.small_copies.queue.agent = warps.size() + warp.id;
+  earlier_launches = new_agent();
+  patience = 16 << launch.random.below(3) * 3;
 }
 
 u32 Cluster::new_agent() {
@@ -167,10 +169,15 @@ Warp* Cluster::choose_warp() {
 }
 
 void Cluster::run() {
+  run_for(~0ull);
+  if (live_warps) report_stall();
+}
+
+bool Cluster::run_for(u64 slices) {
   Random& random = launch.random;
-  u32 patience = 16 << random.below(3) * 3;  // How many slices a warp's priority lasts, on average.
-  for (u32 slices = 0; live_warps; slices++) {
-    if (slices % 1024 == 0 && launch.request.interrupted()) throw Interrupted{};
+  for (u64 slice = 0; live_warps; slice++) {
+    if (slice == slices) return true;
+    if (launch.slices++ % 1024 == 0 && launch.request.interrupted()) throw Interrupted{};
     if (timing == Timing::Random) {
       while (!random.below(3))
         if (!advance()) break;
@@ -181,7 +188,7 @@ void Cluster::run() {
       warp->run_slice();
       if (!random.below(patience)) warp->priority = random.next();
     } else if (!advance()) {
-      report_stall();
+      return slice > 0;
     }
     if (steps > steps_allowed)
       fault("step_limit", "no end within the limit of ", launch.request.step_limit, " steps: ", positions());
@@ -190,6 +197,13 @@ void Cluster::run() {
   while (advance()) {
   }
   check_exits();
+  return true;
+}
+
+bool Cluster::waits_for_flag() const {
+  auto waits = [](const Path& path) { return path.wait && path.wait->on_flag; };
+  return std::ranges::any_of(
+      warps, [&](const Warp& warp) { return waits(warp.path) || std::ranges::any_of(warp.parked, waits); });
 }
 
 // Says where each warp is and what it waits for, with warps that are alike in one phrase.
@@ -234,6 +248,7 @@ void Cluster::report_stall() const {
 // A CTA's memory goes to another when it exits, so every access to it must be complete by then.
 void Cluster::check_exits() {
   for (Cta& cta : ctas) {
+    launch.outlasts_earlier |= cta.at_exit[earlier_launches] && !cta.lets_next_start_early;
     Epoch exit{&program.code.back(), 0, 0, u16(cta.rank * launch.warps_per_cta())};
     Access release(cta, cta.memory.shared_shadow, cta.at_exit, exit, Write | Release);
     for (u32 cell = 0; cell < cta.memory.shared_shadow.size(); cell++) release.touch(cell, 0xffff);

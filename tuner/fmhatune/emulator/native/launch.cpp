@@ -1,4 +1,4 @@
-// Checks a launch against its kernel, finds global addresses in its buffers, and runs its clusters in turn.
+// Checks a launch against its kernel, finds global addresses in its buffers, and names places for findings.
 #include "machine.h"
 
 namespace {
@@ -71,9 +71,34 @@ void Launch::validate() const {
   u64 shared = u64(program.dynamic_start) - SHARED_START + request.dynamic_shared;
   if (shared > MOST_SHARED_BYTES)
     throw Malformed{cat("a CTA cannot have ", shared, " bytes of shared memory; the most is ", MOST_SHARED_BYTES)};
-  u64 per_warp = u64(program.slots) * sizeof(Lanes) + u64(module.local_bytes) * WARP * 2;
-  if (per_warp * warps_per_cta() * volume(request.cluster) > MOST_STATE_BYTES)
+  if (cluster_bytes() > MOST_STATE_BYTES)
     throw Malformed{"the kernel's registers and local memory are too large to emulate"};
+}
+
+u64 Launch::cluster_bytes() const {
+  u64 per_warp = u64(program.slots) * sizeof(Lanes) + u64(program.module.local_bytes) * WARP * 2;
+  return per_warp * warps_per_cta() * volume(request.cluster);
+}
+
+Dim3 Launch::cta_index(u64 cluster, u32 rank) const {
+  Dim3 at = unflatten(rank, request.cluster);
+  Dim3 cluster_index = unflatten(cluster, clusters);
+  for (u32 axis = 0; axis < 3; axis++) at[axis] += cluster_index[axis] * request.cluster[axis];
+  return at;
+}
+
+string Launch::describe_warp(u64 cluster, u32 warp) const {
+  return cat("warp ", warp % warps_per_cta(), " of ", describe_cta(cta_index(cluster, warp / warps_per_cta())));
+}
+
+const Buffer& Launch::buffer_at(u64 address) const {
+  auto holds = [&](const Buffer& buffer) { return buffer.holds(address - buffer.address, 1); };
+  return *std::find_if(request.buffers, request.buffers + request.buffer_count, holds);
+}
+
+string Launch::describe_global(u64 address) const {
+  const Buffer& buffer = buffer_at(address);
+  return cat("byte ", address - buffer.address, " of ", buffer.name);
 }
 
 u8* Launch::global(u64 address, u64 size) {
@@ -108,15 +133,10 @@ bool Launch::is_new(const Inst* first, const Inst* second) {
   return reported.emplace(std::min(first, second), std::max(first, second)).second;
 }
 
-void Launch::run() {
-  thread_local Storage storage;
-  storage.fit(*this);
+void Launch::run(GlobalShadow& accesses) {
+  shadow = &accesses;
   try {
-    while (next_cluster < volume(clusters)) {
-      Cluster cluster(*this, storage, next_cluster);
-      next_cluster++;  // Before it runs, since it may cancel the clusters that follow.
-      cluster.run();
-    }
+    run_clusters();
   } catch (const Fault& fatal) {
     findings.push_back(fatal);
   }

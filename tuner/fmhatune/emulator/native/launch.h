@@ -1,10 +1,12 @@
 // One launch: its shape, its global memory and what has been found so far.
 #pragma once
 
-#include "program.h"
+#include "global_shadow.h"
+#include "horizon.h"
 
 using Dim3 = std::array<u32, 3>;
 inline u64 volume(const Dim3& size) { return u64(size[0]) * size[1] * size[2]; }
+inline string describe_cta(const Dim3& at) { return cat("CTA (", at[0], ", ", at[1], ", ", at[2], ")"); }
 inline Dim3 unflatten(u64 index, const Dim3& size) {
   return {u32(index % size[0]), u32(index / size[0] % size[1]), u32(index / size[0] / size[1])};
 }
@@ -32,10 +34,15 @@ struct Request {
   u64 param_count;
   const Buffer* buffers;
   u64 buffer_count, seed, step_limit;
-  u64* counts;  // CTAs x warps x UNITS. If null, the launch is only validated.
+  u64* counts;  // CTAs x warps x UNITS.
   u64 strict;   // Whether the fences and waits are needed that the manual asks for and the hardware seems not to.
   u64 fuses;    // Whether multiplications are fused with additions wherever PTX allows it.
   bool (*interrupted)();
+  u64 sm_count;      // It limits how many CTAs can wait for each other.
+  u64 ordered_sums;  // Whether floating-point additions to one global address race unless they are ordered.
+  // What was touched by the launches that may be running until griddepcontrol.wait, in rising order.
+  const Range *earlier_reads, *earlier_writes;
+  u64 earlier_read_count, earlier_write_count;
 };
 
 // Watches a run for the timing model (trace.cpp). A barrier is known by its address, and its phases by rising numbers.
@@ -54,15 +61,25 @@ struct Launch {
   vector<u8> params;
   Random random;
   Dim3 clusters;
-  u64 next_cluster = 0;
+  u64 next_cluster = 0, slices = 0;
   vector<Fault> findings;
   Observer* observer = nullptr;
+  GlobalShadow* shadow = nullptr;          // There is none under an observer.
+  std::unordered_map<u64, Horizon> flags;  // What has been released at gpu scope through each global address.
+  u64 wakings = 0;                         // How often the warps that sleep on flags have been woken to look again.
+  bool has_sleepers = false;               // Whether any has gone to sleep since.
+  bool outlasts_earlier = false;           // Whether the next launch can start only after the earlier ones have ended.
 
   Launch(const Request& request, const Program& program);
-  void run();
+  void run(GlobalShadow& accesses);
   u32 threads() const { return volume(request.cta); }
   u32 warps_per_cta() const { return (threads() + WARP - 1) / WARP; }
+  u64 cluster_bytes() const;  // Of the registers and local memory that the emulator keeps for one cluster.
+  Dim3 cta_index(u64 cluster, u32 rank) const;
   u8* global(u64 address, u64 size);
+  const Buffer& buffer_at(u64 address) const;  // The address must be in one.
+  string describe_global(u64 address) const;
+  string describe_warp(u64 cluster, u32 warp) const;
   std::optional<u64> cancel_cluster();  // Takes a cluster that has not started off the grid, and gives its number.
 
   // Whether this pair of instructions has yet to be reported, while there is room for findings.
@@ -72,4 +89,5 @@ struct Launch {
  private:
   std::set<std::pair<const Inst*, const Inst*>> reported;
   void validate() const;
+  void run_clusters();
 };

@@ -1,8 +1,7 @@
-// The state of one cluster of CTAs while it runs. Clusters run one after another.
+// The state of one cluster of CTAs while it runs.
 #pragma once
 
 #include "launch.h"
-#include "shadow.h"
 
 struct Cluster;
 
@@ -57,6 +56,7 @@ struct CopyGroups {
   Queue queue;
   u32 last[WARP] = {};
   Groups groups[WARP];
+  u32 writing_agent = NONE;  // For what bulk stores write, which a wait for their reads does not cover.
 };
 
 struct Mbarrier {
@@ -94,6 +94,7 @@ struct Wait {
   const Inst* inst;
   std::function<bool()> over;  // Finishes the instruction's work when it gives true.
   std::function<string()> reason;
+  bool on_flag = false;  // Whether another cluster could end it.
 };
 
 // Lanes of a warp that are at the same instruction.
@@ -119,6 +120,22 @@ struct Poll {
   u64 at;
 };
 
+// What one lane has read from a flag in global memory.
+struct FlagRead {
+  u64 address, value;
+  const u8* data;
+  u32 size;
+
+  bool operator==(const FlagRead&) const = default;
+};
+
+// An instruction's last reads of flags, when the warp had run `at` instructions, and how often they have been the same.
+struct Spin {
+  vector<FlagRead> reads;
+  u64 at = 0;
+  u32 repeats = 0;
+};
+
 struct Warp {
   Cluster& cluster;
   Cta& cta;
@@ -135,6 +152,7 @@ struct Warp {
   // stores.
   Clock strict_clock;
   vector<Poll> polls;
+  std::map<std::pair<const Inst*, u64>, Spin> spins;  // By the instruction and its first address.
   vector<u8> local, local_undefined;
   Queue results;  // wgmma or tcgen05.ld: whatever writes registers asynchronously.
   Queue tensor_stores;
@@ -184,6 +202,12 @@ struct Warp {
   void await(Queue& queue, u32 number);
   void await_results(u32 number);
 
+  // Order at gpu scope, in flags.cpp. A write that `updates` a flag keeps what earlier ones released through it.
+  void fence_globally(bool acquires, bool releases);
+  void read_flag(u64 address, bool acquires);
+  void write_flag(u64 address, bool releases, bool updates);
+  void sleep_if_spinning(const Inst& inst, const vector<FlagRead>& reads);
+
  private:
   bool choose_path();
   bool gathered(const Inst& inst, u32 lanes);
@@ -225,9 +249,10 @@ struct Cta {
   u32 paired_operations = 0;
   bool may_allocate = true;
   Clock at_exit;
+  bool lets_next_start_early = false;  // Whether it ran griddepcontrol.launch_dependents before the wait.
 
   Cta(Cluster& cluster, CtaMemory& memory, u32 rank, Dim3 index);
-  string name() const { return cat("CTA (", index[0], ", ", index[1], ", ", index[2], ")"); }
+  string name() const { return describe_cta(index); }
   string describe_shared(u32 offset) const;
   Cta& peer();
 
@@ -261,6 +286,7 @@ enum class Timing { Random, Late, Early };
 struct Cluster {
   Launch& launch;
   const Program& program;
+  u32 number;
   Dim3 index;
   Timing timing;
   std::deque<Cta> ctas;
@@ -272,7 +298,10 @@ struct Cluster {
   vector<Queue*> queues;
   vector<Pending> unordered;
   vector<Epoch> undefined_reads;
-  std::unordered_map<const u8*, Clock> flags;  // What has been released through each word of memory.
+  std::unordered_map<const u8*, Clock> flags;  // What has been released to the cluster through each word of memory.
+  // What the flags that its warps have read had been given, what of that they have acquired, and what they have fenced.
+  Milestones seen, acquired, released;
+  u32 earlier_launches;  // An agent whose only event is the end of the launches before this one.
 
   struct MapEdit {
     Epoch by;
@@ -282,6 +311,10 @@ struct Cluster {
 
   Cluster(Launch& launch, Storage& storage, u64 number);
   void run();
+  bool run_for(u64 slices);  // Stops early if the cluster ends or stalls. Gives whether anything happened.
+  bool waits_for_flag() const;
+  string positions() const;
+  [[noreturn]] void report_stall() const;
 
   u32 new_agent();
   void use_cta_group(u32 group);
@@ -297,9 +330,9 @@ struct Cluster {
   void report_undefined_output(Epoch by, u64 address);
 
  private:
+  u32 patience;  // How many slices a warp's priority lasts, on average.
+
   Warp* choose_warp();
-  string positions() const;
-  [[noreturn]] void report_stall() const;
   void check_exits();
 };
 

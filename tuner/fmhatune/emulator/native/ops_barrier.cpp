@@ -6,6 +6,7 @@ namespace {
 
 enum BarrierArg { Waits, HasCount, Reduction };
 enum ClusterArriveArg { Relaxed };
+enum FenceArg { FenceAcquires, FenceReleases };
 enum BarrierOperation { BarrierArrive, BarrierSync, BarrierReduce };
 enum Reducing { NoReduction, CountTrue, AllTrue, AnyTrue };
 
@@ -95,6 +96,11 @@ void run_proxy_fence(Warp& warp, const Inst&, u32) {
   warp.tick();
 }
 
+void run_gpu_fence(Warp& warp, const Inst& inst, u32 lanes) {
+  warp.fence_globally(inst.arg[FenceAcquires], inst.arg[FenceReleases]);
+  run_fence(warp, inst, lanes);
+}
+
 void decode_fence(Decoder& d) {
   d.inst.run = run_fence;
   if (d.take("proxy")) {
@@ -105,9 +111,14 @@ void decode_fence(Decoder& d) {
     return;
   }
   d.take("mbarrier_init");
-  d.pick({"sc", "acq_rel", "acquire", "release"});
+  d.pick({"sc", "acq_rel"});
+  d.inst.arg[FenceReleases] = !d.take("acquire");
+  d.inst.arg[FenceAcquires] = !d.take("release");
   d.pick({"sync_restrict::shared::cta", "sync_restrict::shared::cluster"});
-  d.require(d.pick({"cta", "cluster", "gpu", "gl", "sys"}) >= 0);
+  if (d.pick({"gpu", "gl", "sys"}) >= 0)
+    d.inst.run = run_gpu_fence;
+  else
+    d.require(d.pick({"cta", "cluster"}) >= 0);
 }
 
 void decode_named_barrier(Decoder& d) {

@@ -101,7 +101,8 @@ SharedPlace shared_side(Warp& warp, const Inst& inst, u32 lane, const Transfer& 
 // Completes a bulk load in one CTA: writes its shared memory, and counts the bytes on the mbarrier.
 void land(const Transfer& transfer, SharedPlace to, SharedPlace barrier, const Pending& operation) {
   CtaMemory& memory = to.cta->memory;
-  Access access(*to.cta, memory.shared_shadow, operation.clock, landing_epoch(barrier, operation), Async | Write);
+  Epoch landing = landing_epoch(barrier, operation);
+  Access access(*to.cta, memory.shared_shadow, operation.clock, landing, Async | Write);
   transfer.for_each_piece(*to.cta, to.offset, [&](u32 offset, u32 skip, u32 size, const u8* global, u64) {
     access.touch(offset / 16, 0xffff);
     if (size == 16) return to.cta->write_shared(offset, global, 16);
@@ -109,6 +110,9 @@ void land(const Transfer& transfer, SharedPlace to, SharedPlace barrier, const P
     if (size) memcpy(piece + skip, global, size);
     to.cta->write_shared(offset, piece, 16);
   });
+  GlobalAccess source(to.cta->cluster, operation.clock, landing, Loads);
+  for (const Transfer::Row& row : transfer.rows)
+    if (row.first < row.end) source.touch(row.address, row.end - row.first);
   complete_bytes(barrier, operation, transfer.bytes);
 }
 
@@ -147,16 +151,24 @@ void run_bulk_load(Warp& warp, const Inst& inst, u32 lanes) {
 void write_out(const Transfer& transfer, SharedPlace from, std::optional<Reducer> reducer, const Pending& operation) {
   CtaMemory& memory = from.cta->memory;
   Access access(*from.cta, memory.shared_shadow, operation.clock, operation.by, Async | Read);
+  Cluster& cluster = from.cta->cluster;
+  Epoch writing = operation.by;
+  writing.agent = cluster.warps[writing.warp].bulk_copies.writing_agent;
+  Clock clock = operation.clock;
+  // By the manual, a store's writes may pass those of the warp's earlier stores.
+  if (!cluster.launch.request.strict) clock.raise(writing.agent, writing.time);
+  GlobalAccess target(cluster, clock, writing, BulkStore | (reducer ? reducer->touch() : Stores));
   transfer.for_each_piece(*from.cta, from.offset, [&](u32 offset, u32 skip, u32 size, u8* global, u64 address) {
     if (!size) return;
     access.touch(offset / 16, low_bits(size) << skip);
+    target.touch(address, size, global, &memory.shared[offset + skip]);
     if (reducer)
       reducer->apply_to_array(global, &memory.shared[offset + skip], size);
     else
       memcpy(global, &memory.shared[offset + skip], size);
     if (!memchr(&memory.shared_undefined[offset + skip], 1, size)) return;
-    from.cta->cluster.note_undefined_read(operation.by);
-    from.cta->cluster.report_undefined_output(operation.by, address);
+    cluster.note_undefined_read(operation.by);
+    cluster.report_undefined_output(operation.by, address);
   });
 }
 
@@ -171,6 +183,7 @@ std::optional<Reducer> reducer_of(const Inst& inst, const Transfer& transfer) {
 
 void run_bulk_store(Warp& warp, const Inst& inst, u32 lanes) {
   CopyGroups& copies = warp.bulk_copies;
+  if (copies.writing_agent == NONE) copies.writing_agent = warp.cluster.new_agent();
   // When every lane issues the same store, it is made once. A reduction counts each time.
   auto same_operands = [&](u32 a, u32 b) {
     auto same = [&](u32 slot) { return warp.regs[slot][a] == warp.regs[slot][b]; };
@@ -234,6 +247,7 @@ void decode_bulk_copy(Decoder& d, bool reduces) {
   if (reduces) {
     d.require(!loads, "this direction");
     inst.arg[Reduces] = true;
+    d.program.communicates = true;
     if (inst.arg[Rank])
       inst.arg[CopyReducer] = pack_reducer({Reducer::decode_operation(d), B32});
     else

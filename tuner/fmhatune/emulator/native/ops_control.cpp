@@ -1,4 +1,4 @@
-// Branches, exits, register limits, and the instructions whose whole effect is on timing.
+// Branches, exits, register limits, dependent launches, and the instructions whose whole effect is on timing.
 #include "decoder.h"
 #include "machine.h"
 
@@ -79,15 +79,20 @@ void run_set_register_limit(Warp& warp, const Inst& inst, u32) {
   warp.suspend({"registers", &inst, granted, reason});
 }
 
-// Prefetches only warm caches. No other grid runs, so there is none to wait for or to release.
+// Earlier launches have in fact ended. But until this wait, the kernel must not count on it.
+void run_wait_for_launches(Warp& warp, const Inst&, u32) { warp.clock.raise(warp.cluster.earlier_launches, 1); }
+
+void run_launch_dependents(Warp& warp, const Inst&, u32) {
+  warp.cta.lets_next_start_early |= !warp.clock[warp.cluster.earlier_launches];
+}
+
+// Prefetches only warm caches.
 bool decode_hint(Decoder& d) {
   if (d.mnemonic == "prefetch" || d.mnemonic == "prefetchu") {
     d.space();
     d.take("const");
     d.require(d.pick({"tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"}) >= 0);
     d.address();
-  } else if (d.mnemonic == "griddepcontrol") {
-    d.require(d.pick({"wait", "launch_dependents"}) >= 0);
   } else if (d.mnemonic == "nanosleep") {
     d.need("u32");
     d.source(B32);
@@ -147,6 +152,10 @@ bool decode_control(Decoder& d) {
     d.take("uni");
     inst.run = run_exit;
     inst.yields = true;
+  } else if (d.mnemonic == "griddepcontrol") {
+    bool waits = d.take("wait");
+    if (!waits) d.need("launch_dependents");
+    inst.run = waits ? run_wait_for_launches : run_launch_dependents;
   } else if (d.mnemonic == "trap") {
     inst.run = run_trap;
   } else if (d.mnemonic == "setmaxnreg") {

@@ -4,8 +4,8 @@
 
 namespace {
 
-enum CopyArg { CopyBytes, SizeIsPredicate };
-enum GroupArg { IsBulk, Recent };
+enum CopyArg { CopyBytes, SizeIsPredicate, CopyTouch };
+enum GroupArg { IsBulk, Recent, OnlyReads };
 enum GroupOperation { CommitGroup, WaitGroup, WaitAll };
 enum ArriveArg { AddsOwnArrival };
 
@@ -13,6 +13,7 @@ void run_small_copy(Warp& warp, const Inst& inst, u32 lanes) {
   struct Piece {
     u32 offset, size;
     const u8* from;
+    u64 address;
   };
   vector<Piece> pieces;
   u32 bytes = inst.arg[CopyBytes];
@@ -24,14 +25,16 @@ void run_small_copy(Warp& warp, const Inst& inst, u32 lanes) {
     if (size && address % bytes)
       fault("misaligned", "lane ", lane, "'s address ", Hex{address}, " is not aligned to ", bytes, " bytes");
     u32 offset = warp.cta.locate(inst.space, warp.address(inst.address[SharedSide], lane), bytes, bytes).offset;
-    pieces.push_back({offset, size, size ? warp.cluster.launch.global(address, size) : nullptr});
+    pieces.push_back({offset, size, size ? warp.cluster.launch.global(address, size) : nullptr, address});
     warp.counts[GlobalBytes] += size;
     warp.counts[SharedBytes] += bytes;
   }
   auto copy = [pieces = std::move(pieces), bytes, &cta = warp.cta](const Pending& operation) {
     Access access(cta, cta.memory.shared_shadow, operation.clock, operation.by, Write);
-    for (auto [offset, size, from] : pieces) {
+    GlobalAccess source(cta.cluster, operation.clock, operation.by, operation.by.inst->arg[CopyTouch]);
+    for (auto [offset, size, from, address] : pieces) {
       u8 piece[16] = {};
+      if (size) source.touch(address, size);
       if (size) memcpy(piece, from, size);
       access.touch_bytes(offset, bytes);
       cta.write_shared(offset, piece, bytes);
@@ -59,7 +62,11 @@ void run_wait_for_copies(Warp& warp, const Inst& inst, u32 lanes) {
   CopyGroups& copies = inst.arg[IsBulk] ? warp.bulk_copies : warp.small_copies;
   bool all = inst.arg[Recent] == NONE;
   if (all) run_commit_copies(warp, inst, lanes);
-  for (u32 lane : Bits{lanes}) warp.await(copies.queue, copies.groups[lane].all_but(all ? 0 : inst.arg[Recent]));
+  for (u32 lane : Bits{lanes}) {
+    u32 last = copies.groups[lane].all_but(all ? 0 : inst.arg[Recent]);
+    warp.await(copies.queue, last);
+    if (copies.writing_agent != NONE && !inst.arg[OnlyReads]) warp.clock.raise(copies.writing_agent, last);
+  }
 }
 
 void decode_small_copy(Decoder& d, bool hinted) {
@@ -74,6 +81,7 @@ void decode_small_copy(Decoder& d, bool hinted) {
   i64 bytes = d.immediate();
   d.require(bytes == 4 || bytes == 8 || bytes == 16);
   inst.arg[CopyBytes] = bytes;
+  inst.arg[CopyTouch] = cache_level == 0 ? Loads | ThroughL1 : Loads;
   if (d.operands_left() <= hinted) {
     d.constant(bytes);
   } else {
@@ -94,7 +102,7 @@ bool decode_copy(Decoder& d) {
   if (int kind = d.pick({"commit_group", "wait_group", "wait_all"}); kind >= 0) {
     i64 recent = 0;
     if (kind == WaitGroup) {
-      if (bulk) d.take("read");
+      inst.arg[OnlyReads] = bulk && d.take("read");
       recent = d.immediate();
     }
     d.require(recent >= 0 && recent < Groups::KEPT, "this many groups");

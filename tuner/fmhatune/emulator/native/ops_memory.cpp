@@ -6,9 +6,9 @@ namespace {
 
 constexpr u32 STEPS_PER_ACCESS = 16;
 
-enum MemoryArg { ElementBytes, SignExtends, SlotsEach, Ordering, AtomicReducer };
+enum MemoryArg { ElementBytes, SignExtends, SlotsEach, Ordering, AtomicReducer, TouchOfGlobal };
 enum MatrixArg { Transposed };
-enum OrderingBit { Strong = 1, Acquires = 2, Releases = 4 };
+enum OrderingBit { Strong = 1, Acquires = 2, Releases = 4, GpuScope = 8 };
 
 // Counts the passes beyond the fewest that shared memory's 32 banks need for one instruction.
 class BankCounter {
@@ -50,6 +50,7 @@ class LaneAccess {
   struct Place {
     u8 *data, *undefined;  // Global memory and parameters are always defined, and have no second pointer.
     u64 address;
+    bool is_global = false;
   };
 
   LaneAccess(Warp& warp, const Inst& inst, u32 size, int touch)
@@ -78,7 +79,10 @@ class LaneAccess {
     Launch& launch = warp.cluster.launch;
     if (space == Space::Global) {
       warp.counts[GlobalBytes] += size;
-      return {launch.global(address, size), nullptr, address};
+      u8* data = launch.global(address, size);
+      if (!global) global.emplace(warp.cluster, warp.clock, warp.now(inst), inst.arg[TouchOfGlobal]);
+      global->touch(address, size, data, stored);
+      return {data, nullptr, address, true};
     }
     u64 limit = space == Space::Param ? launch.params.size() : warp.local.size() / WARP;
     if (address >= limit || size > limit - address || (space == Space::Param && touch & Write)) {
@@ -98,6 +102,7 @@ class LaneAccess {
   Cta* owner = nullptr;
   int current_touch = 0;
   std::optional<Access> access;
+  std::optional<GlobalAccess> global;
 
   Place shared(u32 lane, SharedPlace place, const u8* stored) {
     CtaMemory& memory = place.cta->memory;
@@ -121,12 +126,24 @@ bool any_set(const u8* flags, u32 size) {
   return size == 4 ? load<u32>(flags) : std::any_of(flags, flags + size, [](u8 flag) { return flag; });
 }
 
-// A flag in memory passes on what its writers had released. Reading it acquires that at once, without waiting for a
-// fence.
-void synchronise(Warp& warp, const Inst& inst, const u8* flag, bool reads, bool writes) {
+// A flag in memory passes on what its writers had released. Within a cluster, reading it acquires that at once, without
+// waiting for a fence.
+void synchronise(Warp& warp, const Inst& inst, const LaneAccess::Place& flag) {
+  u32 ordering = inst.arg[Ordering];
+  u32 touch = inst.arg[TouchOfGlobal];
+  if (touch & FloatSum && !(touch & Loads) && !(ordering & Releases)) return;  // These are many, and are not flags.
   auto& flags = warp.cluster.flags;
-  if (auto found = flags.find(flag); reads && found != flags.end()) warp.clock.join(found->second);
-  if (writes) flags[flag].join(inst.arg[Ordering] & Releases ? warp.clock : warp.fenced);
+  if (auto found = flags.find(flag.data); touch & Loads && found != flags.end()) warp.clock.join(found->second);
+  if (touch & Stores) flags[flag.data].join(ordering & Releases ? warp.clock : warp.fenced);
+  if (!flag.is_global || !(ordering & GpuScope)) return;
+  if (touch & Loads) warp.read_flag(flag.address, ordering & Acquires);
+  if (touch & Stores) warp.write_flag(flag.address, ordering & Releases, inst.arg[AtomicReducer]);
+}
+
+void note_flag(vector<FlagRead>& reads, const LaneAccess::Place& flag, u32 size) {
+  if (!flag.is_global) return;
+  FlagRead& read = reads.emplace_back(FlagRead{flag.address, 0, flag.data, std::min(size, 8u)});
+  memcpy(&read.value, read.data, read.size);
 }
 
 void run_load(Warp& warp, const Inst& inst, u32 lanes) {
@@ -139,9 +156,14 @@ void run_load(Warp& warp, const Inst& inst, u32 lanes) {
   LaneAccess access(warp, inst, bytes * count, Read);
   // A parameter named outright is the same for every lane.
   bool same = inst.space == Space::Param && inst.reads.empty();
+  vector<FlagRead> flag_reads;
   for (u32 lane : Bits{same ? 1 : lanes}) {
-    auto [data, flags, address] = access.at(lane);
-    if (inst.arg[Ordering]) synchronise(warp, inst, data, true, false);
+    LaneAccess::Place place = access.at(lane);
+    auto [data, flags, address, is_global] = place;
+    if (inst.arg[Ordering]) {
+      synchronise(warp, inst, place);
+      note_flag(flag_reads, place, bytes * count);
+    }
     for (u32 n = 0; n < count; n++) {
       u32 words[4] = {};
       if (bytes == 4)
@@ -165,6 +187,7 @@ void run_load(Warp& warp, const Inst& inst, u32 lanes) {
     else
       warp.put(inst.writes[n], result[n], undefined[n / slots], lanes);
   if (any_undefined) warp.cluster.note_undefined_read(warp.now(inst));
+  warp.sleep_if_spinning(inst, flag_reads);
 }
 
 // The bytes that one lane stores, each with a flag that says whether it comes from nothing that was written.
@@ -190,8 +213,9 @@ void run_store(Warp& warp, const Inst& inst, u32 lanes) {
         stored.set_word(n * bytes + 4 * word, warp.regs[slot][lane], warp.undefined(slot) >> lane & 1);
       }
     }
-    auto [data, flags, address] = access.at(lane, stored.data);
-    if (inst.arg[Ordering]) synchronise(warp, inst, data, false, true);
+    LaneAccess::Place place = access.at(lane, stored.data);
+    auto [data, flags, address, is_global] = place;
+    if (inst.arg[Ordering]) synchronise(warp, inst, place);
     memcpy(data, stored.data, size);
     if (flags) {
       memcpy(flags, stored.undefined, size);
@@ -211,10 +235,13 @@ void run_atomic(Warp& warp, const Inst& inst, u32 lanes) {
   u32 undefined = 0;
   Lanes result[8] = {};
   LaneAccess access(warp, inst, bytes * count, Write);
+  vector<FlagRead> flag_reads;
   for (u32 lane : Bits{lanes}) {
-    auto [data, flags, address] = access.at(lane);
+    LaneAccess::Place place = access.at(lane);
+    auto [data, flags, address, is_global] = place;
     auto operand = [&](u32 slot) { return bytes == 8 ? warp.wide(slot, lane) : warp.regs[slot][lane]; };
-    synchronise(warp, inst, data, !inst.out.empty(), true);
+    synchronise(warp, inst, place);
+    if (!inst.out.empty()) note_flag(flag_reads, place, bytes * count);
     for (u32 n = 0; n < count; n++) {
       u64 old = reducer.apply(data + n * bytes, operand(inst.in[n]), operand(inst.in.back()));
       result[n][lane] = u32(old);
@@ -232,6 +259,7 @@ void run_atomic(Warp& warp, const Inst& inst, u32 lanes) {
   if (undefined) warp.cluster.note_undefined_read(warp.now(inst));
   for (u32 n = 0; n < inst.writes.size(); n++) warp.put(inst.writes[n], result[n], undefined, lanes);
   warp.tick();
+  warp.sleep_if_spinning(inst, flag_reads);
 }
 
 // In ldmatrix and stmatrix, lane 8n + r gives the address of row r of matrix n. Lane t holds elements 2 (t % 4) and the
@@ -287,27 +315,39 @@ void run_store_matrices(Warp& warp, const Inst& inst, u32 lanes) {
   }
 }
 
-u32 decode_ordering(Decoder& d) {
+void decode_ordering(Decoder& d, bool is_atomic) {
   constexpr u32 ORDERINGS[] = {
       0, 0, Strong, Strong, Strong | Acquires, Strong | Releases, Strong | Acquires | Releases};
-  d.pick({"cta", "cluster", "gpu", "sys"});
+  Inst& inst = d.inst;
+  bool within_cluster = d.pick({"cta", "cluster"}) >= 0;
+  d.pick({"gpu", "sys"});
   int semantics = d.pick({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
-  return ORDERINGS[semantics + 1];
+  inst.arg[Ordering] = ORDERINGS[semantics + 1] | (is_atomic ? Strong : 0);
+  if (!inst.arg[Ordering]) return;
+  if (!within_cluster) inst.arg[Ordering] |= GpuScope;
+  inst.yields = true;
+  d.program.communicates |= inst.space == Space::Global || inst.space == Space::Generic;
 }
 
-void take_cache_hints(Decoder& d) {
-  d.take("nc");
-  d.pick({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+// Takes the modifiers that concern caches, and gives how a weak load with them touches global memory.
+u32 take_cache_hints(Decoder& d) {
+  u32 touch = d.take("nc") ? Loads | NonCoherent : Loads;
+  if (d.pick({"cg", "cv"}) < 0) touch |= ThroughL1;
+  d.pick({"ca", "cs", "lu", "wb", "wt"});
   d.pick({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"});
   d.pick({"L2::evict_normal", "L2::evict_first", "L2::evict_last"});
   d.pick({"L2::64B", "L2::128B", "L2::256B"});
+  return touch;
 }
 
 void decode_load_or_store(Decoder& d) {
   Inst& inst = d.inst;
-  take_cache_hints(d);
-  inst.arg[Ordering] = decode_ordering(d);
-  inst.yields = inst.arg[Ordering];
+  u32 weak_load = take_cache_hints(d);
+  decode_ordering(d, false);
+  if (d.mnemonic == "st")
+    inst.arg[TouchOfGlobal] = inst.arg[Ordering] ? Stores | Coherent : Stores;
+  else
+    inst.arg[TouchOfGlobal] = inst.arg[Ordering] ? Loads | Coherent : weak_load;
   u32 count = 1 << (d.pick({"v2", "v4", "v8"}) + 1);
   Type type = d.type();
   d.require(type != PRED && count * type.bits <= 256, "this type");
@@ -336,7 +376,8 @@ void decode_atomic(Decoder& d) {
   u32 count = 1 << (d.pick({"v2", "v4", "v8"}) + 1);
   d.require(count == 1 || (!type.integer() && type.bits <= 32 && count * type.bits <= 128), "this type");
   d.require(count == 1 || inst.space == Space::Global || inst.space == Space::Generic, "this state space");
-  inst.arg[Ordering] = decode_ordering(d) | Strong;
+  decode_ordering(d, true);
+  inst.arg[TouchOfGlobal] = reducer.touch() | (d.mnemonic == "atom" ? Loads : 0);
   inst.arg[AtomicReducer] = pack_reducer(reducer);
   inst.arg[SlotsEach] = count;
   if (d.mnemonic == "atom") d.require(d.dests(type) == count);
@@ -344,7 +385,6 @@ void decode_atomic(Decoder& d) {
   d.require(d.sources(type) == count);
   if (reducer.operation == Reducer::CompareAndSwap) d.source(type);
   inst.run = run_atomic;
-  inst.yields = true;
 }
 
 void decode_matrix(Decoder& d) {

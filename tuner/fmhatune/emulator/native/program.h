@@ -80,6 +80,7 @@ struct Program {
   vector<std::pair<u32, string>> unsupported;  // Places in the code, and why.
   u32 slots = 0, dynamic_start = 0;
   bool has_wgmma = false;
+  bool communicates = false;  // Whether it has atomics, reductions or flags that may be in global memory.
 
   string where(const Inst& inst) const;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decoder.h"
+#include "global_shadow.h"
 #include "half.h"
 
 struct Reducer {
@@ -23,6 +24,8 @@ struct Reducer {
   }
 
   bool is_reduction() const { return operation != Exchange && operation != CompareAndSwap; }
+  bool is_float_sum() const { return operation == Add && !type.integer(); }
+  int touch() const { return Stores | Coherent | (is_float_sum() ? FloatSum : 0); }  // Of global memory.
   u32 bytes() const { return type.bits / 8; }
 
   bool is_defined() const {

@@ -1,4 +1,4 @@
-// Happens-before on shared and tensor memory.
+// Happens-before on shared and tensor memory. Global memory is in global_shadow.h.
 //
 // An agent is something whose accesses are in order: a warp, a queue of asynchronous operations, or the copies that
 // complete on one mbarrier. A clock says how far into each agent's history its holder can see.
