@@ -92,7 +92,8 @@ def test_warps_of_one_cta_need_a_barrier():
 READS = {
     "ld": "ld.global.u32 %r1, [%x+20];",
     "cp.async": "@%first cp.async.cg.shared.global [%s], [%x+16], 16; cp.async.wait_all;",
-    "bulk": f"""@%first mbarrier.init.shared.b64 [%s+64], 1; @%first mbarrier.arrive.expect_tx.shared.b64 _, [%s+64], 32;
+    "bulk": f"""@%first mbarrier.init.shared.b64 [%s+64], 1;
+        @%first mbarrier.arrive.expect_tx.shared.b64 _, [%s+64], 32;
         @%first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%x], 32, [%s+64];
         {wait("%s+64")}""",
 }

@@ -7,6 +7,7 @@ from typing import Any
 import fmhatune.emulator as emulator
 from fmhatune.build.artifact import read_artifact
 from fmhatune.launch.call import Call, Fault, completed, positional
+from fmhatune.operations import operation_of
 from fmhatune.records import Status
 
 SM_COUNT = 4  # Few, so that persistent CTAs take several tiles of a small problem.
@@ -31,7 +32,9 @@ class EmulatedKernel:
     sm_count = SM_COUNT
 
     def __init__(self, folder: Path, seed: int = 0, strict: bool = True, fuse: bool = True) -> None:
-        self.signature = read_artifact(folder).signature
+        artifact = read_artifact(folder)
+        self.signature = artifact.signature
+        self._same_bits = operation_of(artifact.variant.spec).same_bits(artifact.variant.spec)
         self._folder, self._seed, self._strict, self._fuse = folder, seed, strict, fuse
         self.outcomes: list[emulator.Outcome] = []
 
@@ -51,9 +54,17 @@ class EmulatedKernel:
         return emulator.capture_all(self._folder, arguments, names)
 
     def _run(self, launches: Sequence[emulator.Launch]) -> None:
+        outcome = None
         for launch in launches:
-            seed = self._seed + len(self.outcomes)
-            outcome = emulator.run(launch, seed=seed, strict=self._strict, fuse=self._fuse)
+            outcome = emulator.run(
+                launch,
+                seed=self._seed + len(self.outcomes),
+                strict=self._strict,
+                fuse=self._fuse,
+                after=outcome,
+                sm_count=self.sm_count,
+                ordered_sums=self._same_bits,
+            )
             self.outcomes.append(outcome)
             for finding in outcome.findings:
                 raise Fault(_STATUS.get(finding.kind, "wrong"), f"{finding.kind}: {finding.message}")
