@@ -220,7 +220,7 @@ def test_a_limit_gives_the_start_of_the_whole_list(tune):
         "--set fast=true --set tile_n=96,7": lambda result: result.config == {"tile_n": 96, "fast": True},
     }
     for flags, wanted in filters.items():
-        expected = [result.to_json() for result in in_order(filter(wanted, Store("results.db").results()))]
+        expected = [result.to_json() for result in in_order(filter(wanted, store.placed(store.results())))]
         assert tune(f"query --json {flags}").json == expected
         assert tune(f"query --json --limit 13 {flags}").json == expected[:13]
     assert "unknown knob 'tile'" in tune("query --set tile=1").err

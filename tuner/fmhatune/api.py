@@ -13,6 +13,7 @@ from fmhatune.search.loop import Budget, Outcome
 from fmhatune.store.choose import in_order
 from fmhatune.store.flatten import flatten
 from fmhatune.store.results import Store
+from fmhatune.store.speeds import all_placed
 from fmhatune_kernels.problem import Problem
 
 if TYPE_CHECKING:
@@ -61,10 +62,14 @@ def tune(
 
 
 def results(db: Path | str = "results.db") -> "pandas.DataFrame":
-    """Every stored result, failures included, with a column for each part of the problem and each knob."""
+    """Every stored result, failures included, with a column for each part of the problem and each knob.
+
+    `tflops` and `time_us` can be compared within a study. A trial's own reading is in `raw_tflops` and `raw_time_us`.
+    """
     import pandas
 
     if not Path(db).exists():
         raise UsageError(f"there is no database at {db}")
-    names, rows = flatten(in_order(Store(db).results()))
+    stored = Store(db).results()
+    names, rows = flatten(in_order(all_placed(stored, stored)))
     return pandas.DataFrame(rows, columns=names)

@@ -124,6 +124,9 @@ class Result:
     `score_us` is its time on the scale of the study's first trial, by way of its ratio to the leader that it raced,
     so the card's drift is not in it. One with a `standing` has its `time_us` from the study's last race of the best.
     `stale` says how today's kernel or driver differs from the one that was checked.
+
+    A trial that `store.speeds` has placed has its `time_us` on the winner's scale, and its reading in `raw_time_us`.
+    `modelled` is what the timing model said of a new result, on its way to the store.
     """
 
     study: Study
@@ -139,6 +142,8 @@ class Result:
     detail: str | None = None
     stale: str | None = None
     id: str = field(default_factory=new_id)
+    raw_time_us: float | None = None
+    modelled: Explanation | None = field(default=None, compare=False, repr=False)
 
     @property
     def generator(self) -> str:
@@ -165,6 +170,7 @@ class Result:
         return (0, self.time_us) if self.finalist else (1, self.score_us or self.time_us)
 
     def to_json(self) -> dict[str, Any]:
+        raw = {"raw_tflops": tflops(self.study.problem, self.raw_time_us), "raw_time_us": self.raw_time_us}
         return {
             **vars(self.study),
             "problem": self.study.problem.to_json(),
@@ -173,6 +179,7 @@ class Result:
             "evidence": self.evidence,
             "tflops": self.tflops,
             "time_us": self.time_us,
+            **(raw if self.raw_time_us else {}),
             "estimated_tflops": self.estimated_tflops,
             "rel_error": self.rel_error,
             "resources": asdict(self.resources),

@@ -11,7 +11,7 @@ from typing import Any
 
 from fmhatune.errors import UsageError
 from fmhatune_kernels.cost import KernelCost
-from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Config, Family, generator_of
+from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Config, Family, Value, generator_of
 
 # The SMs of each architecture's usual cards, the commonest first: H100 and H200; B200 and GB200; B300 and GB300.
 SM_COUNTS = {"sm90": (132,), "sm100": (148, 152), "sm103": (148, 152)}
@@ -42,10 +42,22 @@ def current_family(arch: str, source_hash: str) -> Family | None:
     return next((family for family in families if family.source_hash == source_hash), None)
 
 
+def built_in_family(arch: str, generator: str) -> Family | None:
+    families = families_of(arch) if arch in ARCHS else ()
+    return next((family for family in families if family.name == generator), None)
+
+
 def caveats_of(arch: str, config: Config) -> list[str]:
     """What the user of a built-in family's config should know."""
-    families = families_of(arch) if arch in ARCHS else ()
-    return [text for family in families if family.name == generator_of(config) for text in family.caveats(config)]
+    family = built_in_family(arch, generator_of(config))
+    return family.caveats(config) if family else []
+
+
+def in_knob_order(arch: str, config: Config) -> dict[str, Value]:
+    """A built-in family's config, with its knobs in the order in which the family declares them."""
+    family = built_in_family(arch, generator_of(config))
+    declared = [knob.name for knob in family.knobs if knob.name in config] if family else []
+    return {name: config[name] for name in (*declared, *config)}
 
 
 def on_card(family: Family, sm_count: int | None) -> Family:

@@ -20,6 +20,7 @@ from fmhatune_kernels.problem import Problem
 if TYPE_CHECKING:
     from fmhatune.build.provider import KernelProvider
     from fmhatune.emulator.clock import Timing
+    from fmhatune.store.results import Filters
 
 _OURS, _FA4 = "ours", "fa4"
 _IDLE = 0.005
@@ -33,12 +34,13 @@ def explain(
     peer: Annotated[str | None, Option(metavar="fa4", help="Explain FlashAttention-4's kernel too.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline that Perfetto opens.")] = None,
     code: Annotated[Path | None, Option(metavar="DIR", help="Write the PTX, the cubin and the SASS.")] = None,
+    keep: Annotated[bool, Option("--store", help="Keep it with the variant's results, for the views.")] = False,
     bundle: options.BundleFile = None,
     family: options.FamilyFile = None,
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
-    """Say what limits the best stored variant, or a pinned one, by the timing model. Needs no GPU; stores nothing."""
+    """Say what limits the best stored variant, or a pinned one, by the timing model. Needs no GPU."""
     problem, given = shape.problem(), options.one_variant(settings, config)
     if peer not in (None, _FA4):
         raise UsageError(f"--peer takes {_FA4}, not {peer!r}: the model needs a peer's PTX")
@@ -50,6 +52,7 @@ def explain(
     from fmhatune.build.provider import open_provider
     from fmhatune.emulator.clock import machine_for
     from fmhatune.estimate import listings, modelled
+    from fmhatune.store.results import about
 
     with closing(open_provider(bundle, 1, family)) as provider:
         arch = provider.resolve_arch(shape.arch)
@@ -60,6 +63,8 @@ def explain(
         timings = {_OURS: modelled.time_ours(artifact.folder, problem)}
         if fa4:
             timings[_FA4] = modelled.time_fa4(fa4, problem, machine_for(arch))
+        hashes = provider.source_hashes(arch, artifact.variant.generator)
+        studies = {**about([problem]), "arch": [arch], "source_hash": hashes, "family": [provider.family_name]}
         if code and provider.compiles:
             listings.write_with_source_lines(artifact, family, code)
         elif code:
@@ -72,6 +77,8 @@ def explain(
 
     found = {name: modelled.explanation_of(each) for name, each in timings.items()}
     chosen = dict(artifact.variant.config)
+    if keep:
+        _keep(found[_OURS], studies, chosen, db)
     if as_json:
         peers = [{"name": name, **each.to_json()} for name, each in found.items() if name != _OURS]
         subject = {"problem": problem.to_json(), "arch": arch, "config": chosen}
@@ -92,6 +99,16 @@ def _choose(provider: "KernelProvider", arch: str, problem: Problem, given: dict
             if provider.offers(Variant(arch, problem.spec, best.config)):
                 return best.config
     return provider.complete(arch, problem.spec, given)
+
+
+def _keep(explanation: Explanation, studies: "Filters", config: Config, db: Path) -> None:
+    from fmhatune.store.results import Store
+
+    store = Store(db)
+    if not (results := [each for each in store.results(studies) if each.config == config and each.status == "ok"]):
+        raise UsageError(f"{db} has no result of this variant that passed with today's kernel: run `tune fmha` first")
+    for result in results:
+        store.add_explanation(result, explanation)
 
 
 def _fetch_fa4(provider: "KernelProvider", arch: str, problem: Problem) -> Path:

@@ -2,18 +2,18 @@
 
 import itertools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 from typer import Exit
 
 from fmhatune.catalog.space import spell
+from fmhatune.cli.tables import lines_of
 from fmhatune.operations import flops_of
 from fmhatune.records import PeerResult, Result, Study
 from fmhatune.workload.mix import Mix, totals
@@ -28,7 +28,9 @@ def plain(text: object) -> str:
 
 
 def _console(stderr: bool = False) -> Console:
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPED_WIDTH
+    """A console as wide as the terminal, or as COLUMNS says. A pipe gets room for whole lines."""
+    has_width = (sys.stderr if stderr else sys.stdout).isatty() or os.environ.get("COLUMNS")
+    width = None if has_width else _PIPED_WIDTH
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
@@ -72,14 +74,9 @@ def one_or_all(values: list[Any]) -> Any:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints a table. A heading that starts with `>` aligns its column to the right."""
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
-        right = heading.startswith(">")
-        grid.add_column(heading.lstrip(">"), justify="right" if right else "left", no_wrap=right, overflow="fold")
-    for row in rows:
-        grid.add_row(*("" if cell is None else plain(cell) for cell in row))
-    _console().print(grid)
+    """Prints a table that fits the terminal. A heading that starts with `>` aligns its column to the right."""
+    cells = [["" if cell is None else plain(cell) for cell in row] for row in rows]
+    print("\n".join(lines_of(list(map(plain, headings)), cells, _console().width)), flush=True)
 
 
 @contextmanager
@@ -118,7 +115,9 @@ def speed(result: Result) -> str:
 
 
 def trial(result: Result) -> str:
-    return f"{speed(result)}  {knobs(result.config)}{f'  {result.detail}' if result.detail else ''}"
+    """A line for a trial as it ends, when its speed is still a raw reading."""
+    raw = "a raw " * (result.time_us is not None)
+    return f"{raw}{speed(result)}  {knobs(result.config)}{f'  {result.detail}' if result.detail else ''}"
 
 
 def confidence(result: Result) -> str:

@@ -120,17 +120,20 @@ def _show(results: list[Result]) -> None:
         output.say(
             ", ".join([f"{study.problem} on {output.where(study)}", *(f"{k} {v}" for k, v in notes.items() if v)])
         )
+        first = members[0]
+        output.say(f"the first has {output.knobs(first.config)}")
         rows = [
             (
                 result.status,
                 output.number(result.tflops if study.gpu else result.estimated_tflops),
-                "final" if result.finalist else result.evidence,
+                "final" if result.finalist else "trial" if result.time_us else result.evidence,
                 output.number(result.rel_error, ".4f"),
-                output.knobs(result.config),
+                output.knobs(result.config, unlike=first.config),
             )
             for result in members
         ]
-        output.table(["status", ">TFLOP/s" if study.gpu else ">estimated TFLOP/s", "from", ">error", "config"], rows)
+        speed = ">TFLOP/s" if study.gpu else ">estimated TFLOP/s"
+        output.table(["status", speed, "from", ">error", "unlike the first in"], rows)
 
 
 @with_shape

@@ -1,7 +1,7 @@
 """What the timing model says of one call of a kernel, as plain data and in words. It does not import torch."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 CHAIN = "chain"
 UNITS = {
@@ -46,6 +46,15 @@ class Part:
         return _LINKS[self.what].format(warps=self.warps) + f" (PTX line {self.line})" * bool(self.line)
 
 
+class Span(NamedTuple):
+    """What a warp or a unit does from one cycle to another, in the words of `tune explain --trace`."""
+
+    track: str
+    what: str
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Explanation:
     """The time is of the whole call. The rest is of its longest launch, on the SM that ends last."""
@@ -58,6 +67,13 @@ class Explanation:
     card: str
     mhz: float
     checked: str
+    timeline: list[Span] = field(default_factory=list)  # of a few steps
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Explanation":
+        """The inverse of `asdict`."""
+        chain, timeline = [Part(**part) for part in fields["chain"]], [Span(*span) for span in fields["timeline"]]
+        return cls(**fields | {"chain": chain, "timeline": timeline})
 
     @property
     def busiest(self) -> str:
@@ -85,7 +101,7 @@ class Explanation:
         return f"Modelled for a {self.card} at {self.mhz:,.0f} MHz, not measured. The model is {self.checked}."
 
     def to_json(self) -> dict[str, Any]:
-        figures = {name: value for name, value in asdict(self).items() if name != "checked"}
+        figures = {name: value for name, value in asdict(self).items() if name not in ("checked", "timeline")}
         return {**figures, "limit": self.limit, "evidence": "modelled", "note": self.label}
 
 

@@ -14,6 +14,7 @@ from fmhatune.build.artifact import read_artifact
 from fmhatune.emulator import clock
 from fmhatune.errors import UsageError
 from fmhatune.estimate.explanation import CHECKED, Explanation, Part
+from fmhatune.estimate.timeline import short_timeline
 from fmhatune.launch.call import Call, completed
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.operations import operation_of
@@ -90,4 +91,5 @@ def explanation_of(timings: Sequence[clock.Timing]) -> Explanation:
         card=machine.card,
         mhz=machine.mhz,
         checked=CHECKED[machine.arch],
+        timeline=short_timeline(longest),
     )

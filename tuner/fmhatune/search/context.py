@@ -147,7 +147,8 @@ class TuningContext:
         evidence: Evidence = "compiled" if artifact.error else "measured" if self.gpu else "emulated"
         result = Result(study, artifact.variant.config, verdict.status, evidence, artifact.resources)
         if verdict.modelled:
-            result = replace(result, estimated_tflops=tflops(study.problem, verdict.modelled.modelled_us))
+            modelled_tflops = tflops(study.problem, verdict.modelled.modelled_us)
+            result = replace(result, estimated_tflops=modelled_tflops, modelled=verdict.modelled)
         elif self.gpu and verdict.status == "ok" and (family := self.family(result.generator)):
             spills = artifact.resources.spill_bytes or 0
             result = replace(result, estimated_tflops=estimated_tflops(family, study.problem, result.config, spills))

@@ -1,5 +1,6 @@
 """The search of one problem: propose, build ahead, check, time against the leader, store."""
 
+import itertools
 import math
 import time
 from collections import deque
@@ -17,6 +18,7 @@ from fmhatune.records import PeerResult, Result, Study, config_key
 from fmhatune.search.context import Prepared, TuningContext
 from fmhatune.search.final import Final, disturbance, run_final
 from fmhatune.search.proposer import Proposer
+from fmhatune.search.twins import next_twins, trials_for_twins
 from fmhatune.store.results import Race, Run, Store
 from fmhatune.workers.fork_server import WorkerLost
 from fmhatune.workers.threads import in_background
@@ -25,6 +27,7 @@ from fmhatune_kernels.family import Config
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
 _FEWEST_TO_SETTLE = 12
+_EXPLORING = 0.9  # of a time limit. The rest is for the leader's twins.
 _VAGUE = 0.02  # the width of a trial's interval
 
 # Hears of each result, with how many there are and how many there will be.
@@ -97,15 +100,16 @@ class Search:
     ) -> Outcome:
         """Tries variants and holds the final race.
 
-        `rivals` are other families' searches of the problem: each gets the budget, and all share the final.
+        `rivals` are other families' searches of the problem: each gets the budget, and all share the final. With no
+        `final`, no trials are kept for the leader's twins, and the outcome has the trials' raw readings.
         """
         searches = [self, *rivals]
         before = sum(len(search._results) for search in searches)
         for search in searches:
-            search._try_variants(budget, watch)
+            search._try_variants(budget, watch, twins=final)
         peers = self._hold_final(searches) if self._context.gpu and final else []
         trials = [result for search in searches for result in search._results.values()]
-        return Outcome(self.study, trials, len(trials) - before, peers)
+        return Outcome(self.study, self._store.placed(trials) if final else trials, len(trials) - before, peers)
 
     def try_each(self, configs: Sequence[Config], watch: Watch = lambda *_: None) -> list[Result]:
         """Gives the results of these configs of its space, and tries those that have none.
@@ -131,34 +135,74 @@ class Search:
         self._store.add(self._run, result, race)
         self._results[config_key(result.config)] = result
 
-    def _try_variants(self, budget: Budget, watch: Watch) -> None:
-        usual = len(self._space) if budget.seconds else GPU_TRIALS if self._context.gpu else EMULATED_TRIALS
-        goal = min(budget.trials or usual, len(self._space))
-        deadline = time.monotonic() + (budget.seconds or math.inf)
-        if len(self._results) >= goal:
-            return
+    def _try_variants(self, budget: Budget, watch: Watch, twins: bool) -> None:
+        """Explores, tries the leader's twins, and explores again with whatever they leave of the budget."""
+        usual = GPU_TRIALS if self._context.gpu else EMULATED_TRIALS
+        goal = min(budget.trials or (len(self._space) if budget.seconds else usual), len(self._space))
+        start, seconds = time.monotonic(), budget.seconds or math.inf
+
+        def report(result: Result) -> None:
+            watch(result, len(self._results), goal)
+
+        tries_everything = goal == len(self._space) and not (budget.seconds or budget.until_settled)
+        kept = trials_for_twins(min(goal, budget.trials or usual)) if twins and not tries_everything else 0
+        settled = self._explore(goal - kept, start + seconds * (_EXPLORING if kept else 1), budget, report)
+        self._try_twins(min(goal, len(self._results) + kept), start + seconds, report)
+        if not settled:
+            self._explore(goal, start + seconds, budget, report)
+
+    def _out_of_time(self, deadline: float) -> bool:
+        return bool(self._results) and time.monotonic() > deadline
+
+    def _explore(self, goal: int, deadline: float, budget: Budget, report: Callable[[Result], None]) -> bool:
+        """Tries what the sampler proposes. Returns whether it stopped because more trials are unlikely to help."""
+        if len(self._results) >= goal or self._out_of_time(deadline):
+            return False
         history, context = list(self._results.values()), self._context
         family = context.family(self._space.generator)
         if family and context.gpu:  # The card may be another host's.
             family = on_card(family, context.gpu.card.sm_count)
         proposer = Proposer(self._store, self.study, self._space, family, history, self._seed)
+
+        def settled() -> bool:
+            return budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE
+
+        proposals = (proposer.propose() for _ in range(goal - len(history)))
+        for result in self._in_turn(proposals, lambda: settled() or self._out_of_time(deadline)):
+            proposer.learn(result)
+            report(result)
+        return settled()
+
+    def _try_twins(self, goal: int, deadline: float, report: Callable[[Result], None]) -> None:
+        while (room := goal - len(self._results)) > 0 and not self._out_of_time(deadline):
+            passed = [result for result in self._results.values() if result.status == "ok"]
+            leader = min(passed, key=lambda result: (result.score_us or math.inf, result.rank), default=None)
+            tried = {self._space.point(result.config) for result in self._results.values()}
+            # Under a time limit the P path's pair goes first, since there may be no time for it later.
+            room = room if deadline == math.inf else min(room, 1)
+            if not (leader and (twins := next_twins(self._space, leader.config, tried, room))):
+                return
+            for result in self._in_turn(iter(twins), lambda: self._out_of_time(deadline)):
+                report(result)
+
+    def _in_turn(self, configs: Iterator[Config], stop: Callable[[], bool]) -> Iterator[Result]:
+        """Builds configs ahead of the device, and judges and stores them. It starts no trial while `stop` says so."""
+        context = self._context
         ahead: deque[Future[Prepared]] = deque()
         judging: deque[Future[tuple[Result, Race]]] = deque()
-        while len(self._results) < goal:
+        while True:
             leader = next(self._ranked(), None)
             width = context.gpu.width if context.gpu and leader else 1  # The first trial sets the scale for the rest.
-            while len(ahead) + len(judging) < context.lookahead + width - 1 and proposer.taken < goal:
-                ahead.append(context.prepare(self.study.problem, proposer.propose()))
-            settled = budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE
-            while ahead and len(judging) < width and not (settled or (self._results and time.monotonic() > deadline)):
+            room = max(context.lookahead + width - 1 - len(ahead) - len(judging), 0)
+            ahead.extend(context.prepare(self.study.problem, config) for config in itertools.islice(configs, room))
+            while ahead and len(judging) < width and not stop():
                 judging.append(in_background(self._judge, ahead.popleft(), leader))
             if not judging:
                 break
             # In the order proposed, so that a seed decides the search and the builds' speeds do not.
             result, race = judging.popleft().result()
             self._keep(result, race)
-            proposer.learn(result)
-            watch(result, len(self._results), goal)
+            yield result
         for build in ahead:
             build.cancel()
 

@@ -52,7 +52,6 @@ class Proposer:
         self._sampler = PriorSampler(space, prior, [space.default, *winners], hints, known, seed)
         self._study = optuna.create_study(direction="minimize", sampler=self._sampler)
         self._pending: dict[str, optuna.Trial] = {}
-        self.taken = len(history)
         for result in history:
             value, state = _outcome(result)
             params, distributions = dict(result.config), self._sampler.distributions
@@ -69,7 +68,6 @@ class Proposer:
         """The next config to try. There must be an untried one left."""
         trial = self._study.ask(self._sampler.distributions)
         self._pending[config_key(trial.params)] = trial
-        self.taken += 1
         return trial.params
 
     def learn(self, result: Result) -> None:

@@ -8,14 +8,15 @@ from fmhatune.catalog.families import ARCHS
 from fmhatune.host import machine
 from fmhatune.records import Result, Study
 from fmhatune.store.results import Filters, Store, about
+from fmhatune.store.speeds import by_speed
 from fmhatune_kernels.problem import Problem
 
 
 def in_order(results: Iterable[Result]) -> list[Result]:
-    """Sorts results by problem and then study by study, each with its best first."""
+    """Sorts placed results by problem and then study by study, each with its fastest first."""
     results = list(results)
     age = {study: number for number, study in enumerate(dict.fromkeys(result.study for result in results))}
-    return sorted(results, key=lambda r: (r.study.problem.order, r.study.arch, -age[r.study], r.rank))
+    return sorted(results, key=lambda r: (r.study.problem.order, r.study.arch, -age[r.study], by_speed(r)))
 
 
 def _unlikeness(problem: Problem, study: Study) -> float:
@@ -52,11 +53,13 @@ def measured_elsewhere(store: Store, problems: Collection[Problem], filters: Fil
 def best_of_each(bests: Sequence[Result]) -> list[Result]:
     """For each problem, one of the studies' `bests`, which are oldest first. All are of one architecture and one card.
 
-    The card is this machine's if it has results, or else that of the latest. Among a problem's studies, a current
-    kernel goes before a stale one, then sustained timing before rested, then the latest. Families that compete share a
-    final race, so among theirs the fastest wins.
+    The architecture is that of the latest study, unless that holds estimates which a label keeps apart. The card is
+    this machine's if it has results, or else that of the latest. Among a problem's studies, a current kernel goes
+    before a stale one, then sustained timing before rested, then the latest. Families that compete share a final race,
+    so among theirs the fastest wins.
     """
-    passed = [result for result in bests if result.study.arch == bests[-1].study.arch]
+    deciding = [result for result in bests if result.study.gpu or not result.study.label] or bests
+    passed = [result for result in bests if result.study.arch == deciding[-1].study.arch]
     passed = [result for result in passed if result.evidence == "measured"] or passed
     here = {card.name for card in machine.cards()}
     passed = [result for result in passed if result.study.gpu in here] or passed

@@ -18,7 +18,7 @@ from fmhatune.host.paths import can_write_beside, followed
 from fmhatune.store import schema
 
 APPLICATION_ID = 0x464D4841  # "FMHA"
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 MIGRATIONS = Path(__file__).with_name("migrations")
 _BUSY_SECONDS = 60
 _SMALLEST_PAGE = 512

@@ -16,6 +16,8 @@ _ALWAYS = (
     "evidence",
     "tflops",
     "time_us",
+    "raw_tflops",
+    "raw_time_us",
     "estimated_tflops",
     "rel_error",
 )

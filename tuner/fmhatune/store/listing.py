@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Text, bindparam, case, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Text, bindparam, case, cast, func, select
 
 from fmhatune.errors import UsageError
 from fmhatune.records import Result, Study, config_key
 from fmhatune.store import schema
 from fmhatune.store.results import STUDY_COLUMNS, Filters, Store, about, conditions, result_of, study_of
+from fmhatune.store.speeds import placed
 from fmhatune.store.staleness import staleness
 from fmhatune_kernels.problem import Problem
 
@@ -42,8 +43,11 @@ class Passed(NamedTuple):
     tied: bool | None
 
 
-def _runs_by_study(connection: Connection, *wanted: ColumnElement[bool]) -> dict[Study, str]:
+def _runs_by_study(
+    connection: Connection, wanted: Sequence[ColumnElement[bool]], in_any_run: ColumnElement[bool] | None = None
+) -> dict[Study, str]:
     query = select(*STUDY_COLUMNS, func.json_group_array(_run.id).label("runs")).where(*wanted).group_by(*STUDY_COLUMNS)
+    query = query if in_any_run is None else query.having(func.max(in_any_run))
     return {study_of(row): row["runs"] for row in connection.execute(query).mappings()}
 
 
@@ -80,6 +84,29 @@ def _studies_in_order(
         yield from studies
 
 
+def _placed_time(best: Result) -> ColumnElement[Any]:
+    """What `speeds.placed` gives a timed row as its time."""
+    scored = best.time_us * (_row.score_us / best.score_us) if best.time_us and best.score_us else None
+    trial = func.max(func.coalesce(scored, _row.time_us), best.time_us)
+    return case((_row.low_us.is_not(None), _row.time_us), else_=trial)
+
+
+def _fastest(
+    connection: Connection, study: Study, runs: str, wanted: Sequence[ColumnElement[bool]], limit: int | None
+) -> list[Result]:
+    """The first of a study's wanted results, placed, in the order of `speeds.by_speed`."""
+    every, stale = select(schema.results).where(_OF_RUNS), staleness(study)
+
+    def read(query: Select[Any]) -> list[Result]:
+        return [result_of(row, study, stale) for row in connection.execute(query, {"runs": runs}).mappings()]
+
+    (best,) = read(every.order_by(*_RANK, _row.created_at).limit(1))
+    if limit == 1 and not wanted:
+        return [placed(best, best)]
+    in_order = every.where(*wanted).order_by(_placed_time(best).nulls_last(), *_RANK, _row.created_at)
+    return [placed(result, best) for result in read(in_order.limit(limit))]
+
+
 def listed(
     store: Store,
     filters: Filters,
@@ -99,18 +126,15 @@ def listed(
     wanted = [_has_knob(name, values) for name, values in (knobs or {}).items()]
     if status:
         wanted.append(_row.status == status)
-    best_first = select(schema.results).where(_OF_RUNS, *wanted).order_by(*_RANK, _row.created_at)
     found: list[Result] = []
     with store.database.transaction() as connection:
         _require_known(connection, knobs or {}, of_runs)
         has_one = select(_row.id).where(_row.run_id == _run.id, *wanted).exists()
-        runs = _runs_by_study(connection, *of_runs, has_one)
+        runs = _runs_by_study(connection, of_runs, has_one)
         runs = {study: ids for study, ids in runs.items() if not problems or study.problem in problems}
         for study in _studies_in_order(connection, runs, wanted):
             room = None if limit is None else min(limit - len(found), 2**62)
-            rows = connection.execute(best_first.limit(room), {"runs": runs[study]}).mappings()
-            stale = staleness(study)
-            found += [result_of(row, study, stale) for row in rows]
+            found += _fastest(connection, study, runs[study], wanted, room)
             if len(found) == limit:
                 break
     return found
@@ -130,5 +154,5 @@ def passed(store: Store, studies: Collection[Study]) -> dict[Study, list[Passed]
         return [Passed(key_of(config), *rest) for config, *rest in rows]
 
     with store.database.transaction() as connection:
-        runs = _runs_by_study(connection, *conditions(about([study.problem for study in studies])))
+        runs = _runs_by_study(connection, conditions(about([study.problem for study in studies])))
         return {study: read(connection.execute(query, {"runs": runs[study]}).all()) for study in studies}

@@ -30,10 +30,10 @@ def _rows(path: Path) -> dict[Table, list[dict[str, Any]]]:
 def _upsert(table: Table) -> Any:
     """The statement that adds a table's rows.
 
-    Only a result changes once it is stored, when a final race times it again, and then the later state wins.
+    A result changes when a final race times it again, and an explanation when it is made again. The later state wins.
     """
     statement = insert(table)
-    if table is not schema.results:
+    if "updated_at" not in table.c:
         return statement.on_conflict_do_nothing()
     theirs = statement.excluded
     return statement.on_conflict_do_update(["id"], set_=dict(theirs), where=theirs.updated_at > table.c.updated_at)

@@ -12,9 +12,12 @@ from sqlalchemy import ColumnElement, Connection, Select, case, func, insert, se
 from sqlalchemy.dialects import sqlite
 
 import fmhatune
-from fmhatune.records import PeerResult, Resources, Result, Standing, Study, Timing, config_key, new_id
+from fmhatune.catalog.families import in_knob_order
+from fmhatune.estimate.explanation import Explanation
+from fmhatune.records import PeerResult, Resources, Result, Standing, Study, Timing, new_id
 from fmhatune.store import problems, schema
 from fmhatune.store.database import Database
+from fmhatune.store.speeds import all_placed
 from fmhatune.store.staleness import staleness
 from fmhatune_kernels.problem import FIELDS, Problem
 
@@ -23,6 +26,14 @@ Race = Sequence[tuple[Result | PeerResult, Timing]]
 _CONDITIONS = [field.name for field in fields(Study) if field.name != "problem"]  # of a study, beside its problem
 STUDY_COLUMNS = [*problems.COLUMNS, *(schema.runs.c[name] for name in _CONDITIONS)]
 _OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail")
+_row = schema.results.c
+# `Result.rank` as one number. SQLite takes a group's other columns from the row that has its minimum.
+RANK = case(
+    (_row.status != "ok", 1e12),
+    (_row.low_us.is_not(None), _row.time_us),
+    (_row.time_us.is_not(None), 1e10 + func.coalesce(_row.score_us, _row.time_us)),
+    else_=1e11 - func.coalesce(_row.estimated_tflops, 0),
+)
 
 
 def _now() -> str:
@@ -31,6 +42,10 @@ def _now() -> str:
 
 def _columns(study: Study) -> dict[str, Any]:
     return {**problems.to_columns(study.problem), **{name: getattr(study, name) for name in _CONDITIONS}}
+
+
+def of_study(study: Study) -> Filters:
+    return {name: [value] for name, value in _columns(study).items()}
 
 
 def about(wanted: Collection[Problem]) -> Filters:
@@ -68,11 +83,20 @@ class Store:
         self.database = Database(Path(path))
 
     def add(self, run: Run, result: Result, race: Race = ()) -> None:
-        row = {"id": result.id, "run_id": run.id, "created_at": _now(), "config": config_key(result.config)}
+        # A user's own generator is not at hand when its results are read, so the row keeps the order of its knobs.
+        config = json.dumps(dict(result.config), sort_keys=not run.study.family, separators=(",", ":"))
+        row = {"id": result.id, "run_id": run.id, "created_at": _now(), "config": config}
         with self.database.transaction(write=True) as connection:
             _ensure_run(connection, run)
             connection.execute(insert(schema.results).values(**row, **_outcome(result), **asdict(result.resources)))
             _add_race(connection, run, "trial", race)
+            if result.modelled:
+                _add_explanation(connection, result, result.modelled)
+
+    def add_explanation(self, result: Result, modelled: Explanation) -> None:
+        """Keeps what the timing model says of a stored result, in place of anything that it said before."""
+        with self.database.transaction(write=True) as connection:
+            _add_explanation(connection, result, modelled)
 
     def add_final(self, run: Run, revised: Sequence[Result], peers: Sequence[PeerResult], race: Race) -> None:
         """Stores a race of the best, with the results that it changes."""
@@ -88,39 +112,39 @@ class Store:
             _add_race(connection, run, "final", race)
 
     def results(self, filters: Filters | None = None) -> list[Result]:
-        """The stored results, oldest first.
+        """The results as they are stored, oldest first. Trials have their raw readings: see `speeds`.
 
         `filters` gives the values allowed for a problem's fields and for columns of `runs`.
         """
         return self._read(_joined(filters or {}).order_by(schema.results.c.created_at))
 
     def history(self, study: Study) -> list[Result]:
-        return self.results({name: [value] for name, value in _columns(study).items()})
+        return self.results(of_study(study))
 
     def page(self, filters: Filters, offset: int, limit: int) -> tuple[int, list[Result]]:
-        """How many results there are, and some of them, oldest first."""
+        """How many results there are, and some of them, placed and oldest first."""
         query = _joined(filters)
         count = self.rows(query.with_only_columns(func.count().label("count")))
         some = query.order_by(schema.results.c.created_at, schema.results.c.id).offset(offset).limit(limit)
-        return count[0]["count"] if count else 0, self._read(some)
+        return count[0]["count"] if count else 0, self.placed(self._read(some))
+
+    def placed(self, results: Sequence[Result]) -> list[Result]:
+        """The results, each on the scale of the best that is stored for its study."""
+        timed = {result.study.problem for result in results if result.time_us}
+        return all_placed(results, self.bests(about(timed)) if timed else [])
 
     def bests(self, filters: Filters) -> list[Result]:
         """Each study's best result that passed. The study that was run last comes last."""
         row, run = schema.results.c, schema.runs.c
-        # `Result.rank` as one number. SQLite takes a group's other columns from the row that has its minimum.
-        rank = case(
-            (row.low_us.is_not(None), row.time_us),
-            (row.time_us.is_not(None), 1e10 + func.coalesce(row.score_us, row.time_us)),
-            else_=1e11 - func.coalesce(row.estimated_tflops, 0),
+        passed = select(row.id, row.run_id, func.min(RANK).label("rank")).where(of_runs(filters), row.status == "ok")
+        best = passed.group_by(row.run_id).subquery()
+        place = (
+            func.row_number().over(partition_by=STUDY_COLUMNS, order_by=(best.c.rank, run.started_at)).label("place")
         )
-        of_runs = select(row.id, row.run_id, func.min(rank).label("rank")).where(_of_runs(filters), row.status == "ok")
-        best = of_runs.group_by(row.run_id).subquery()
-        place = func.row_number().over(partition_by=STUDY_COLUMNS, order_by=best.c.rank).label("place")
         last = func.max(run.started_at).over(partition_by=STUDY_COLUMNS).label("last")
         ranked = select(best.c.id, place, last).join(schema.runs, run.id == best.c.run_id).subquery()
-        return self._read(
-            _joined({}).join(ranked, ranked.c.id == row.id).where(ranked.c.place == 1).order_by(ranked.c.last)
-        )
+        query = _joined({}).join(ranked, ranked.c.id == row.id).where(ranked.c.place == 1).order_by(ranked.c.last)
+        return self._read(query)
 
     def last_race(self, result: Result) -> tuple[Timing, dict[str, Timing]]:
         """A timed result's samples, and those of each peer in the same race, under its name and version."""
@@ -157,7 +181,7 @@ def conditions(filters: Filters) -> list[ColumnElement[bool]]:
     ]
 
 
-def _of_runs(filters: Filters) -> ColumnElement[bool]:
+def of_runs(filters: Filters) -> ColumnElement[bool]:
     """Selects results through the index of their runs. With the filters on a join, SQLite reads every result."""
     return schema.results.c.run_id.in_(select(schema.runs.c.id).where(*conditions(filters)).correlate(None))
 
@@ -165,7 +189,7 @@ def _of_runs(filters: Filters) -> ColumnElement[bool]:
 def _joined(filters: Filters) -> Select[Any]:
     query = select(schema.results, *(column for column in schema.runs.c if column.name != "id"))
     query = query.select_from(schema.results.join(schema.runs))
-    return query.where(_of_runs(filters)) if filters else query
+    return query.where(of_runs(filters)) if filters else query
 
 
 def study_of(row: Any) -> Study:
@@ -177,18 +201,25 @@ def result_of(row: Any, study: Study, stale: str | None) -> Result:
     for name in ("time_us", "score_us", "low_us", "high_us"):
         if row[name] is not None and not (isinstance(row[name], float) and 0 < row[name] < math.inf):
             raise ValueError(f"its {name} is {row[name]!r}")
+    config = dict(json.loads(row["config"]))
     parts = {
-        "config": dict(json.loads(row["config"])),
+        "config": config if study.family else in_knob_order(study.arch, config),
         "resources": from_row(Resources, row),
         "standing": None if row["low_us"] is None else from_row(Standing, row),
     }
-    result: Result = from_row(Result, row, study=study, stale=stale, **parts)
+    result: Result = from_row(Result, row, study=study, stale=stale, raw_time_us=None, modelled=None, **parts)
     return result
 
 
 def _ensure_run(connection: Connection, run: Run) -> None:
     row = {"id": run.id, "started_at": run.started_at, "seed": run.seed, **_columns(run.study), **run.versions}
     connection.execute(sqlite.insert(schema.runs).values(row).on_conflict_do_nothing())
+
+
+def _add_explanation(connection: Connection, result: Result, modelled: Explanation) -> None:
+    row = {"updated_at": _now(), "modelled": asdict(modelled)}
+    statement = sqlite.insert(schema.explanations).values(id=result.id, **row)
+    connection.execute(statement.on_conflict_do_update(["id"], set_=row))
 
 
 def _add_race(connection: Connection, run: Run, stage: str, race: Race) -> None:

@@ -98,3 +98,11 @@ timings = Table(
     Column("other_processes", Integer, nullable=False),
     CheckConstraint("(result_id IS NULL) != (peer_id IS NULL)", name="one_contender"),
 )
+
+explanations = Table(
+    "explanations",
+    metadata,
+    Column("id", Text, ForeignKey("results.id"), primary_key=True),
+    Column("updated_at", Text, nullable=False),
+    Column("modelled", JSON, nullable=False),
+)
