@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from fmhatune.emulator.core import MOST_AXES, validate
-from fmhatune.emulator.launch import Buffer, Dim3, Launch, span
+from fmhatune.emulator.launch import Buffer, Dim3, Launch, span, untouched_zeros
 from fmhatune.errors import UsageError
 from fmhatune.host.paths import replacing
 
@@ -19,7 +18,6 @@ _VERSION = 1
 _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _MOST_TEXT_BYTES = 64 << 20
 _MOST_SPAN_BYTES = 1 << 42
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Named from Python 3.13; this is Linux's value.
 _DTYPES = {
     name: getattr(torch, name)
     for name in (
@@ -179,20 +177,12 @@ def _load_buffers(folder: Path, entries: list[_Entry]) -> tuple[Buffer, ...]:
     tensors = {}
     for group in groups:
         start = group[0].address // 8 * 8
-        memory = _sparse_bytes((max(entry.end for entry in group) - start) // 8 * 8 + 8)
+        memory = untouched_zeros([(max(entry.end for entry in group) - start) // 8 * 8 + 8], torch.uint8)
         for entry in group:
             offset = (entry.address - start) // entry.dtype.itemsize
             tensors[entry.name] = memory.view(entry.dtype).as_strided(entry.shape, entry.strides, offset)
             _fill(tensors[entry.name], entry, folder)
     return tuple(Buffer(entry.name, entry.address, tensors[entry.name]) for entry in entries)
-
-
-def _sparse_bytes(size: int) -> torch.Tensor:
-    """Zeros that take no memory until they are touched."""
-    try:
-        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE), dtype=torch.uint8)
-    except OSError as error:
-        raise UsageError(f"cannot map {size} bytes for the launch's buffers: {error.strerror}") from error
 
 
 def _fill(tensor: torch.Tensor, entry: _Entry, folder: Path) -> None:

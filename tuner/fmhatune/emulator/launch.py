@@ -1,10 +1,16 @@
 """One kernel launch, complete: the code, its shape, its parameters and the memory that they point to."""
 
+import math
+import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from fmhatune.errors import UsageError
+
 Dim3 = tuple[int, int, int]
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Named from Python 3.13; this is Linux's value.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +45,17 @@ def aligned_bytes(size: int, alignment: int) -> torch.Tensor:
     memory = torch.zeros(size + alignment, dtype=torch.uint8)
     start = -memory.data_ptr() % alignment
     return memory[start : start + size]
+
+
+def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Zeros that take no memory until they are written."""
+    count = math.prod(shape)
+    size = max(count, 1) * dtype.itemsize
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"cannot map {size:,} bytes for a tensor: {error}") from error
+    return torch.frombuffer(pages, dtype=dtype)[:count].view(tuple(shape))
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

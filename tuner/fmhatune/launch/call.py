@@ -1,6 +1,7 @@
 """One call of a kernel: its values by name, and how a signature turns them into positional arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,7 @@ TMA_ALIGNMENT = 16  # bytes
 
 # A call may hold more names than a kernel takes. Its `sm_count` caps a persistent grid, and is by default the device's.
 Call = Mapping[str, Any]
+Allocate = Callable[..., torch.Tensor]  # Takes a shape, and a `dtype` by name.
 
 
 class Kernel(Protocol):
@@ -54,20 +56,22 @@ def is_wanted(tensor: Argument, call: Call) -> bool:
     return tensor.condition is None or bool(call.get(tensor.condition))
 
 
-def completed(signature: Signature, call: Call, device_sm_count: int) -> dict[str, Any]:
+def completed(
+    signature: Signature, call: Call, device_sm_count: int, allocate: Allocate | None = None
+) -> dict[str, Any]:
     """The call, with an `sm_count` and with new tensors for the outputs and the workspace that it lacks.
 
-    An optional input that it lacks gets a placeholder, and a condition of 0.
+    An optional input that it lacks gets a placeholder, and a condition of 0. By default the new tensors are empty.
     """
     whole = {**call, "sm_count": call.get("sm_count") or device_sm_count}
-    device = call[with_role(signature, "input")[0].name].device
+    allocate = allocate or partial(torch.empty, device=call[with_role(signature, "input")[0].name].device)
     for argument in with_role(signature, "input", "output", "workspace"):
         if argument.condition:
             whole.setdefault(argument.condition, 0)
         if argument.name not in whole:
             least = tuple(size if isinstance(size, int) else 1 for size in argument.shape)
             shape = shape_of(argument, signature, whole) if is_wanted(argument, call) else least
-            whole[argument.name] = torch.empty(shape, dtype=DTYPES[argument.dtype], device=device)
+            whole[argument.name] = allocate(shape, dtype=DTYPES[argument.dtype])
     return whole
 
 

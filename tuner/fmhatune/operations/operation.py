@@ -26,6 +26,9 @@ class Case:
     sequence's keys come with the call, or in a packed batch as many as it has queries. A `dense` cache has no page
     table. In a `stray` one, some lengths and page numbers point outside the tensors. Unused slots hold NaN, or
     zeros in a `zeroed` cache: FlashAttention-4 reads whole pages, and needs that.
+
+    A `blank` case is for the timing model. Its lengths and page tables are real, but its large inputs are zeros that
+    take no memory, so a problem of any size fits.
     """
 
     name: str
@@ -39,6 +42,7 @@ class Case:
     dense: bool = False
     stray: bool = False
     zeroed: bool = False
+    blank: bool = False
 
     @property
     def starts(self) -> list[list[int]]:

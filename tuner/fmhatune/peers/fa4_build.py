@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -99,13 +99,13 @@ def build(spec: Fa4Spec, folder: Path) -> None:
         raise UsageError(f"flash-attn-4 did not build: {reason}")
 
 
-def launches(folder: Path, call: Mapping[str, Any]) -> list[PeerLaunch]:
+def launches(folder: Path, call: Mapping[str, Any], zeros: Callable[..., Any] | None = None) -> list[PeerLaunch]:
     """The launches for a call of the problem, whose values have the names that our own kernels' signatures give."""
     values = dict(call)
     if "starts_q" in call and call.get("packed", True):  # The package's packed tensors have no dimension for the batch.
         names = ("q", "o", "lse", "k", "v") if "starts_k" in call else ("q", "o", "lse")
         values |= {name: call[name][0] for name in names if name in call}
-    return Recording(folder).launches(values)
+    return Recording(folder).launches(values, zeros)
 
 
 def arguments(folder: Path, values: Mapping[str, Any]) -> list[Any]:

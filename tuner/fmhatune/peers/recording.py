@@ -6,8 +6,9 @@ those two files in the subfolder NAME. call.json lists the `scratch` tensors tha
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,14 +66,17 @@ class Recording:
             content = {"scratch": {}, "launches": [{"kernel": MAIN, "arguments": content}]}
         self._folder, self._scratch, self._launches = folder, content["scratch"], content["launches"]
 
-    def launches(self, values: Mapping[str, Any]) -> list[PeerLaunch]:
-        """The launches for these inputs and outputs. Scratch is allocated anew, as the peer does on every call."""
+    def launches(self, values: Mapping[str, Any], zeros: Callable[..., Any] | None = None) -> list[PeerLaunch]:
+        """The launches for these inputs and outputs. Scratch is allocated anew, as the peer does on every call.
+
+        `zeros` makes all of it in torch's place, from a shape and a `dtype`.
+        """
         import torch
 
         named = dict(values)
         for name, tensor in self._scratch.items():
-            allocate = torch.zeros if tensor["zeroed"] else torch.empty
-            named[name] = allocate(tensor["shape"], dtype=getattr(torch, tensor["dtype"]), device=values["q"].device)
+            allocate = zeros or partial(torch.zeros if tensor["zeroed"] else torch.empty, device=values["q"].device)
+            named[name] = allocate(tensor["shape"], dtype=getattr(torch, tensor["dtype"]))
         return [
             PeerLaunch(
                 self._folder / f"{launch['kernel']}.so",

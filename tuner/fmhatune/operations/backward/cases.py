@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fmhatune.emulator.launch import untouched_zeros
 from fmhatune.operations.backward.arguments import backward_scalars
 from fmhatune.operations.forward import checks as forward
 from fmhatune.operations.forward.cases import problem_for
@@ -40,6 +41,13 @@ def hard_cases(spec: Spec) -> list[Case]:
 def make_call(case: Case, device: torch.device) -> dict[str, Any]:
     """The forward pass's inputs, its outputs as a kernel would round them, and seeded gradients for those."""
     call = forward.make_call(case, device)
+    if case.blank:
+        batch, seq, heads, _ = call["q"].shape
+        for name in ("o", "do"):
+            call[name] = untouched_zeros((batch, seq, heads, call["v"].shape[-1]), call["q"].dtype)
+        for name in ("lse", "dlse") if case.problem.lse else ("lse",):
+            call[name] = untouched_zeros((batch, heads, seq), torch.float32)
+        return call | backward_scalars(call)
     outputs = forward.right_answer(case, call)
     call |= {"o": outputs.o.to(call["q"].dtype), "lse": outputs.lse.float()}
     generator = torch.Generator(device).manual_seed(1)

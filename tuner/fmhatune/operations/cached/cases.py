@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from fmhatune.emulator.launch import untouched_zeros
 from fmhatune.launch.call import DTYPES
 from fmhatune.operations.cached.reference import bits_of, stored
 from fmhatune.operations.forward.arguments import scalars_of
-from fmhatune.operations.forward.cases import make_extreme, make_sinks, problem_for
+from fmhatune.operations.forward.cases import make_extreme, make_rows, make_sinks, problem_for
 from fmhatune.operations.operation import Case
 from fmhatune_kernels.problem import Problem, Spec, Window
 
@@ -70,6 +71,9 @@ def _scales(problem: Problem, extreme: bool, generator: torch.Generator) -> dict
 
 def _pool(rows: torch.Tensor, cached: torch.Tensor, table: torch.Tensor | None, case: Case) -> torch.Tensor:
     """The cache that holds the first `cached` of each sequence's `rows`, and NaN or zeros in every other slot."""
+    if case.blank:
+        pages = rows.shape[:2] if table is None else (int((table != _NO_PAGE).sum()), case.problem.page_size or 1)
+        return untouched_zeros((*pages, *rows.shape[2:]), DTYPES[case.problem.kv_dtype or case.problem.dtype])
     bits = bits_of(rows)
     bits[torch.arange(rows.shape[1], device=rows.device) >= cached[:, None]] = 0 if case.zeroed else _NAN_BITS
     if table is None:
@@ -97,7 +101,7 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
     rows = (1, sum(seq for seq, _ in _lengths(case))) if problem.varlen else (problem.batch, problem.seq)
 
     def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[problem.dtype])
+        return make_rows(case, shape, generator)
 
     head_sizes = {"k": problem.hd, "v": problem.spec.head_size_v}
     call: dict[str, Any] = {"q": normal(*rows, problem.heads, problem.hd)}
@@ -106,7 +110,7 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
         make_extreme(call["q"].round_(), call["k"].round_())
     if problem.kv_dtype:
         call |= _scales(problem, case.extreme, generator)
-        call |= {name: stored(call[name], call[f"{name}_scale"]) for name in head_sizes}
+        call |= {name: stored(call[name], call[f"{name}_scale"]) for name in head_sizes if not case.blank}
     call["lengths"] = (keys - (queries if problem.varlen and case.appended else case.appended)).contiguous()
     call |= {name: _pool(call[name], call["lengths"], table, case) for name in head_sizes}
     if case.appended:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fmhatune.emulator.launch import untouched_zeros
 from fmhatune.launch.call import DTYPES
 from fmhatune.operations.forward.arguments import scalars_of
 from fmhatune.operations.operation import Case
@@ -54,6 +55,14 @@ def make_sinks(case: Case, generator: torch.Generator) -> torch.Tensor:
     return sinks.new_tensor(_EXTREME_SINKS * heads)[:heads] if case.extreme else sinks
 
 
+def make_rows(case: Case, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """Normal values of the problem's type, or zeros in a blank case."""
+    dtype = DTYPES[case.problem.dtype]
+    if case.blank:
+        return untouched_zeros(shape, dtype)
+    return torch.randn(shape, generator=generator, device=generator.device, dtype=dtype)
+
+
 def make_call(case: Case, device: torch.device) -> dict[str, Any]:
     """Seeded random inputs for the case, and its scalars."""
     problem, generator = case.problem, torch.Generator(device).manual_seed(0)
@@ -64,10 +73,7 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
         "k": (*keys, problem.kv_heads, problem.hd),
         "v": (*keys, problem.kv_heads, problem.spec.head_size_v),
     }
-    inputs = {
-        name: torch.randn(shape, generator=generator, device=device, dtype=DTYPES[problem.dtype])
-        for name, shape in shapes.items()
-    }
+    inputs = {name: make_rows(case, shape, generator) for name, shape in shapes.items()}
     if case.extreme:
         make_extreme(inputs["q"].round_(), inputs["k"].round_())
     if problem.sinks:
