@@ -40,6 +40,9 @@ DTYPES = ("bf16", "fp16")
 KV_DTYPES = ("fp8",)  # e4m3
 _FP8_STEP = 16  # elements in the 16 bytes by which a row is copied
 MAX_ROWS = 2**36
+# Checking a problem takes six times its size, and the largest card has 288 GiB. A default batch whose K and V are
+# larger than that allows is cut to the largest power of two that keeps them to the usual size.
+_MOST_KV_BYTES, _USUAL_KV_BYTES = 48 * 2**30, 2 * 2**30
 EXTRAS = ("window", "softcap", "varlen")  # the features of the first release, which share one list of arguments
 
 
@@ -181,17 +184,26 @@ class Problem:
         kv_heads: int | None = None,
         **options: Any,
     ) -> "Problem":
-        """Fills in what is left out so that there are 16,384 tokens and a model width of 2,048."""
+        """Fills in what is left out so that there are 16,384 tokens and a model width of 2,048.
+
+        A batch is smaller if no card could hold that one. A mixed batch gets one prompt beside its decodes.
+        """
         heads = max(2048 // max(hd, 1), 1) if heads is None else heads
-        return cls(
-            hd=hd,
-            seq=seq,
-            seq_k=seq if seq_k is None else seq_k,
-            batch=max(16384 // max(seq, 1), 1) if batch is None else batch,
-            heads=heads,
-            kv_heads=heads if kv_heads is None else kv_heads,
-            **options,
-        )
+        sizes = {"seq_k": seq if seq_k is None else seq_k, "kv_heads": heads if kv_heads is None else kv_heads}
+        if batch is None and (decodes := FIELDS["decodes"].checked("decodes", options.get("decodes"))):
+            batch = decodes + 1
+        if batch is None:
+            batch = cls(hd=hd, seq=seq, batch=1, heads=heads, **sizes, **options)._default_batch()
+        return cls(hd=hd, seq=seq, batch=batch, heads=heads, **sizes, **options)
+
+    def _default_batch(self) -> int:
+        """How many sequences like this problem's longest there are in a batch whose size was not given."""
+        batch = max(16384 // self.seq, 1)
+        kv_bytes = (1 if self.kv_dtype else 2) * (self.hd + self.value_of("hd_v")) * self.kv_heads * self.seq_k
+        full_sequences = (batch + 1) / 2 if self.varlen else batch
+        if full_sequences * kv_bytes <= _MOST_KV_BYTES:
+            return batch
+        return 2 ** (max(_USUAL_KV_BYTES // kv_bytes, 1).bit_length() - 1)
 
     @cached_property
     def spec(self) -> Spec:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from fmhatune.catalog.families import ARCHS, family_of
 from fmhatune.catalog.suites import SUITES
 from fmhatune.cli import output
 from fmhatune.errors import UsageError
-from fmhatune.workload import parsing
+from fmhatune.workload import cells, parsing
 from fmhatune.workload.mix import Mix, mix_of
 from fmhatune_kernels.declaration import Declaration
 from fmhatune_kernels.problem import FIELDS, Problem
@@ -43,6 +44,10 @@ _ANNOTATIONS: dict[str, Any] = {
     **{name: _annotation(name, declared) for name, declared in FIELDS.items()},
     "model": Annotated[Path | None, _option("Read the heads from a Hugging Face config.", metavar="config.json")],
     "workload": Annotated[Path | None, _option("Problems with weights: CSV, JSON or JSON Lines.", metavar="FILE")],
+    "requests": Annotated[
+        Path | None, _option("Make problems from a log of prompt and output lengths.", metavar="FILE")
+    ],
+    "tp": Annotated[str | None, _option("Take the heads of one of N tensor-parallel ranks.", metavar="N")],
     "suite": Annotated[str | None, _option("A named set of problems instead.", metavar="|".join(SUITES))],
     "arch": Annotated[str, _option("Default: the GPU's, or sm100 with none.", metavar="|".join(("auto", *ARCHS)))],
 }
@@ -57,6 +62,8 @@ class Shape:
     workload: Path | None = None
     suite: str | None = None
     arch: str = "auto"
+    requests: Path | None = None
+    tp: str | None = None
 
     @property
     def _given(self) -> dict[str, Any]:
@@ -72,6 +79,7 @@ class Shape:
         if declared.is_size:
             return parsing.sizes(_flag(name), typed)
         value = parsing.window(_flag(name), typed) if declared.kind == "window" else typed
+        value = cells.choice(name, value) if declared.kind == "choice" else value
         try:
             return [declared.checked(name, value, bool(self.typed.get("causal")))]
         except ValueError as error:
@@ -84,7 +92,7 @@ class Shape:
     @property
     def named(self) -> bool:
         """Whether the problems come from somewhere other than the flags."""
-        return any(source is not None for source in (self.suite, self.model, self.workload))
+        return any(source is not None for source in (self.suite, self.model, self.workload, self.requests, self.tp))
 
     @property
     def given(self) -> bool:
@@ -98,10 +106,16 @@ class Shape:
     def mix(self) -> Mix:
         """The problems, with their weights."""
         if self.suite is None:
-            return mix_of(self.filters(), self.model, self.workload, output.note)
-        if self.model or self.workload:
-            raise UsageError("--suite cannot go with --model or --workload")
+            return mix_of(self.filters(), self.model, self.workload, output.note, self.requests, self._ranks)
+        if self.model or self.workload or self.requests or self.tp:
+            raise UsageError("--suite cannot go with --model, --workload, --requests or --tp")
         return dict.fromkeys(_of_suites(self.suite, self.filters()), 1.0)
+
+    @property
+    def _ranks(self) -> int | None:
+        if self.tp is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", self.tp):
+            raise UsageError(f"--tp takes one number of ranks, such as 8, not {self.tp!r}")
+        return None if self.tp is None else int(self.tp)
 
     def problems(self) -> list[Problem]:
         return list(self.mix)

@@ -8,6 +8,9 @@ from fmhatune_kernels.problem import Problem, Spec
 
 _OPERATIONS = {operation.name: operation for operation in (FORWARD, BACKWARD)}
 
+# FLOPs a byte. An H100's matrix rate over its read bandwidth is about 220, and a B200's is much the same.
+_RIDGE = 200
+
 
 def operation_of(spec: Spec) -> Operation:
     return CACHED if spec.cache else _OPERATIONS[spec.operation]
@@ -19,3 +22,8 @@ def flops_of(problem: Problem) -> int:
 
 def bytes_of(problem: Problem) -> int:
     return operation_of(problem.spec).bytes(problem)
+
+
+def is_memory_bound(problem: Problem) -> bool:
+    """Whether moving the problem's bytes takes a card longer than its GEMMs do."""
+    return flops_of(problem) < _RIDGE * bytes_of(problem)

@@ -13,11 +13,12 @@ from fmhatune_kernels.problem import FIELDS
 SIZES = [name for name, declared in FIELDS.items() if declared.is_size]
 _TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_FP8 = re.compile(r"(f(p|loat)8_?)?e4m3(fn)?")
 _NOTHING = ("", "none", "null")
 _MISSING = ("nan", "<na>")  # as pandas prints a missing value
 # Columns that are ignored whatever they hold: remarks, and the names that an index gets in pandas or a spreadsheet.
 _IGNORED = re.compile(r"(name|id|notes?|comments?|remarks?|description)(_.*|[0-9]*)|#?|index|level_[0-9]+|unnamed:.*")
-_SETTING = re.compile(r"(torch\.)?(bf|fp|b?float)[0-9]+.*|half|causal|sm_?[0-9]+a?|\{.*'(hd|seq)':.*")
+_SETTING = re.compile(r"(torch\.)?(bf|fp|b?float)[0-9]+.*|half|e[45]m[23].*|causal|sm_?[0-9]+a?|\{.*'(hd|seq)':.*")
 
 
 def _size(name: str, text: str) -> int:
@@ -56,11 +57,15 @@ def _window(name: str, text: str) -> tuple[int, int]:
     return parsing.window(name, text)
 
 
-def _choice(_: str, text: str) -> str:
-    return _DTYPES.get(text.removeprefix("torch."), text)
+def choice(name: str, text: str) -> str | None:
+    """Our word for a type as torch and servers spell it. A cache of type `auto` has that of the queries."""
+    word = text.removeprefix("torch.")
+    if name == "kv_dtype" and word == "auto":
+        return None
+    return "fp8" if _FP8.fullmatch(word) else _DTYPES.get(word, word)
 
 
-_BY_KIND = {"size": _size, "head_size": _size, "choice": _choice, "flag": _truth, "window": _window, "cap": _amount}
+_BY_KIND = {"size": _size, "head_size": _size, "choice": choice, "flag": _truth, "window": _window, "cap": _amount}
 READERS: dict[str, Callable[[str, str], Any]] = {
     **{name: _BY_KIND[declared.kind] for name, declared in FIELDS.items()},
     "weight": _amount,

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 from fmhatune.errors import UsageError
 from fmhatune.workload import summaries
 from fmhatune.workload.cells import READERS, SIZES, column, is_value, read_cells, require_text
-from fmhatune.workload.files import parse_json_lines, read_text
+from fmhatune.workload.files import DELIMITERS, TITLE_LINES, looks_like_json, parse_json_lines, read_text
 
 Note = Callable[[str], object]
 
 MAX_ROWS = 10_000
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 50
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#{2,})")
 
 
@@ -95,8 +93,8 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     def known(choice: tuple[int, str]) -> int:
         return sum(column(cell.strip(' "')) in READERS for cell in lines[choice[0]][:1000].split(choice[1]))
 
-    filled = [number for number, line in enumerate(lines[:MAX_ROWS]) if line.strip()][:_TITLE_LINES]
-    best = max(((number, mark) for number in filled for mark in _DELIMITERS), key=known, default=None)
+    filled = [number for number, line in enumerate(lines[:MAX_ROWS]) if line.strip()][:TITLE_LINES]
+    best = max(((number, mark) for number in filled for mark in DELIMITERS), key=known, default=None)
     if best is None or not known(best):
         raise UsageError(f"{path} has no header row: name the columns, as in hd,seq,weight")
     return best
@@ -192,8 +190,7 @@ def _refuse_summaries(records: Sequence[_Record], values: Sequence[dict[str, Any
 def read_rows(path: Path, note: Note = warnings.warn) -> list[Row]:
     """The rows of a workload. `note` is told how each doubtful line was read."""
     text = read_text(path)
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*[{\]]|\{\s*")', text)
-    records = _json_records(path, text) if is_json else _csv_records(path, text, note)
+    records = _json_records(path, text) if looks_like_json(path, text) else _csv_records(path, text, note)
     if not records:
         raise UsageError(f"{path} holds no problem")
     values = [record.values() for record in records]
