@@ -136,5 +136,8 @@ class GpuWorker:
     def joules(self, contender):
         return 0.07
 
+    def read_gb_per_s(self, pace):
+        return 3000.0
+
     def matrix_tflops(self, pace):
         return 800.0

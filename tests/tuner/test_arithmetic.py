@@ -30,6 +30,12 @@ def test_small_shapes_rotate_through_more_than_the_l2():
     assert rotation(Problem.of(64, 16384), l2) == (1, 1)
 
 
+def test_a_cache_rotates_through_twenty_times_the_l2_where_there_is_room():
+    decode, l2 = Problem.of(128, 1, 8192, batch=8, heads=32, kv_heads=8), 50 * 2**20
+    assert rotation(decode, l2)[0] * decode.tensor_bytes >= 20 * l2
+    assert rotation(decode, l2, most_sets=2)[0] == 2
+
+
 def test_a_ratio_sees_through_drift_and_its_interval_covers_the_truth():
     chance, covered = random.Random(0), 0
     for _ in range(200):

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from fmhatune.estimate.explanation import Explanation
-from fmhatune.operations import flops_of
+from fmhatune.operations import bytes_of, flops_of, is_memory_bound
 from fmhatune_kernels.family import FIRST_GENERATOR, Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import Signature, first_signature
@@ -15,6 +15,7 @@ from fmhatune_kernels.signature import Signature, first_signature
 Status = Literal["ok", "wrong", "crashed", "timeout", "build_failed"]
 Evidence = Literal["measured", "emulated", "compiled"]
 TIMINGS = ("sustained", "rested")
+BANDWIDTH = ("gb_per_s", "memory_bound", "read_gb_per_s", "share_of_bandwidth")  # among the fields of a result
 
 
 def new_id() -> str:
@@ -28,6 +29,11 @@ def config_key(config: Config) -> str:
 
 def tflops(problem: Problem, time_us: float | None) -> float | None:
     return None if time_us is None else flops_of(problem) / time_us / 1e6
+
+
+def gb_per_s(problem: Problem, time_us: float | None) -> float | None:
+    """The rate of the bytes that the problem must move at the least, in 10^9 a second."""
+    return None if time_us is None else bytes_of(problem) / time_us / 1e3
 
 
 @dataclass(frozen=True)
@@ -127,6 +133,7 @@ class Result:
 
     A trial that `store.speeds` has placed has its `time_us` on the winner's scale, and its reading in `raw_time_us`.
     `modelled` is what the timing model said of a new result, on its way to the store.
+    `read_gb_per_s` is the card's read bandwidth, which a run measures if its problem is memory-bound.
     """
 
     study: Study
@@ -144,6 +151,7 @@ class Result:
     id: str = field(default_factory=new_id)
     raw_time_us: float | None = None
     modelled: Explanation | None = field(default=None, compare=False, repr=False)
+    read_gb_per_s: float | None = None
 
     @property
     def generator(self) -> str:
@@ -156,6 +164,18 @@ class Result:
     @property
     def tflops(self) -> float | None:
         return tflops(self.study.problem, self.time_us)
+
+    @property
+    def gb_per_s(self) -> float | None:
+        return gb_per_s(self.study.problem, self.time_us)
+
+    @property
+    def memory_bound(self) -> bool:
+        return is_memory_bound(self.study.problem)
+
+    @property
+    def share_of_bandwidth(self) -> float | None:
+        return self.gb_per_s / self.read_gb_per_s if self.gb_per_s and self.read_gb_per_s else None
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -178,6 +198,7 @@ class Result:
             "status": self.status,
             "evidence": self.evidence,
             "tflops": self.tflops,
+            **{name: getattr(self, name) for name in BANDWIDTH},
             "time_us": self.time_us,
             **(raw if self.raw_time_us else {}),
             "estimated_tflops": self.estimated_tflops,
@@ -207,6 +228,10 @@ class PeerResult:
     def tflops(self) -> float | None:
         return tflops(self.problem, self.time_us)
 
+    @property
+    def gb_per_s(self) -> float | None:
+        return gb_per_s(self.problem, self.time_us)
+
     def to_json(self) -> dict[str, Any]:
-        names = ("name", "status", "tflops", "time_us", "rel_error", "speedup", "interval", "detail")
+        names = ("name", "status", "tflops", "gb_per_s", "time_us", "rel_error", "speedup", "interval", "detail")
         return {name: getattr(self, name) for name in names}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fmhatune.cli import options, output
 from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
+from fmhatune.records import PeerResult, Result
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
@@ -83,28 +84,40 @@ def _choose(context: "TuningContext", problems: list[Problem], given: dict[str, 
 
 def _row(cell: "Cell", names: list[str], matrix_tflops: float) -> list[object]:
     ours, rival, peers = cell.result, cell.better_peer, {peer.name: peer for peer in cell.peers}
+
+    def rate(who: Result | PeerResult) -> str:
+        return (output.number(who.gb_per_s, ".0f") if ours.memory_bound else output.number(who.tflops)) or who.status
+
+    share = ours.share_of_bandwidth if ours.memory_bound else ours.tflops and ours.tflops / matrix_tflops
     return [
         ours.study.problem,
-        output.number(ours.tflops) or ours.status,
-        *(output.number(peers[name].tflops) or peers[name].status if name in peers else None for name in names),
+        rate(ours),
+        *(rate(peers[name]) if name in peers else None for name in names),
         rival and output.number(rival.speedup, ".3f"),
         rival and rival.interval and "{:.3f} to {:.3f}".format(*rival.interval),
-        output.number(ours.tflops and ours.tflops / matrix_tflops, ".0%"),
+        output.number(share, ".0%"),
     ]
+
+
+def _table(cells: list["Cell"], ceiling: str, matrix_tflops: float) -> None:
+    names = list(dict.fromkeys(peer.name for cell in cells for peer in cell.peers))
+    headings = ["problem", ">ours", *(f">{name}" for name in names), ">over better peer", ">95% interval", ceiling]
+    output.table(headings, [_row(cell, names, matrix_tflops) for cell in cells])
 
 
 def _show(cells: list["Cell"], matrix_tflops: float) -> None:
-    names = list(dict.fromkeys(peer.name for cell in cells for peer in cell.peers))
-    output.say(f"TFLOP/s on {output.where(cells[0].result.study)}. A large matrix product runs at {matrix_tflops:.0f}.")
-    headings = [
-        "problem",
-        ">ours",
-        *(f">{name}" for name in names),
-        ">over better peer",
-        ">95% interval",
-        ">of matrix rate",
-    ]
-    output.table(headings, [_row(cell, names, matrix_tflops) for cell in cells])
+    where = output.where(cells[0].result.study)
+    if compute_bound := [cell for cell in cells if not cell.result.memory_bound]:
+        output.say(f"TFLOP/s on {where}. A large matrix product runs at {matrix_tflops:.0f}.")
+        _table(compute_bound, ">of matrix rate", matrix_tflops)
+    if memory_bound := [cell for cell in cells if cell.result.memory_bound]:
+        bandwidth = max(cell.result.read_gb_per_s or 0 for cell in memory_bound)
+        output.say(f"GB/s on {where}.{f' A large read runs at {bandwidth:.0f}.' if bandwidth else ''}")
+        _table(memory_bound, ">of bandwidth", matrix_tflops)
+    for reason in dict.fromkeys(
+        f"{p.name} {output.versus(p)}" for cell in cells for p in cell.peers if p.status != "ok"
+    ):
+        output.remark(reason)
     ratios = [rival.speedup for cell in cells if (rival := cell.better_peer) and rival.speedup]
     if len(cells) == 1:
         output.say(f"config: {output.knobs(cells[0].result.config)}")

@@ -108,15 +108,19 @@ def _show(outcome: "Outcome") -> None:
         headings = [">estimated TFLOP/s", ">error", ">spill bytes", "unlike the best in"]
         output.table(headings, [(*row, knobs) for row, knobs in zip(rows, unlike, strict=True)])
         return
-    ours = [
-        _row("ours", trial, knobs) for trial, knobs in zip(top, unlike, strict=True) if trial.finalist or trial is best
-    ]
-    peers = [_row(peer.name, peer, output.versus(peer)) for peer in outcome.peers]
-    output.table(["kernel", ">TFLOP/s", ">time (us)", ">error", ""], ours + peers)
+    finalists = [(trial, knobs) for trial, knobs in zip(top, unlike, strict=True) if trial.finalist or trial is best]
+    ours = [_row("ours", trial, knobs, best) for trial, knobs in finalists]
+    peers = [_row(peer.name, peer, output.versus(peer), best) for peer in outcome.peers]
+    rates = [">GB/s", ">of bandwidth"] if best.memory_bound else [">TFLOP/s"]
+    output.table(["kernel", *rates, ">time (us)", ">error", ""], ours + peers)
 
 
-def _row(name: str, who: Result | PeerResult, note: str) -> list[str | None]:
-    return [name, output.number(who.tflops), output.number(who.time_us), output.number(who.rel_error, ".4f"), note]
+def _row(name: str, who: Result | PeerResult, note: str, best: Result) -> list[str | None]:
+    number, bandwidth = output.number, best.read_gb_per_s
+    rates = [number(who.tflops)]
+    if best.memory_bound:
+        rates = [number(who.gb_per_s, ".0f"), number(who.gb_per_s and bandwidth and who.gb_per_s / bandwidth, ".0%")]
+    return [name, *rates, number(who.time_us), number(who.rel_error, ".4f"), note]
 
 
 def _say_how_to_measure(shape: Shape, study: Study, family: Path | None) -> None:

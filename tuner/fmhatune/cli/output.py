@@ -14,7 +14,7 @@ from typer import Exit
 
 from fmhatune.catalog.space import spell
 from fmhatune.cli.tables import lines_of
-from fmhatune.operations import flops_of
+from fmhatune.operations import bytes_of, flops_of
 from fmhatune.records import PeerResult, Result, Study
 from fmhatune.workload.mix import Mix, totals
 
@@ -107,6 +107,10 @@ def where(study: Study) -> str:
 
 def speed(result: Result) -> str:
     """A result's speed in words. An estimate always says that it is one."""
+    if result.gb_per_s is not None and result.memory_bound:
+        share = result.share_of_bandwidth
+        of_card = f", {share:.0%} of the card's measured {result.read_gb_per_s:.0f} GB/s" if share else ""
+        return f"{result.gb_per_s:.0f} GB/s{of_card} ({result.tflops:.1f} TFLOP/s)"
     if result.tflops is not None:
         return f"{result.tflops:.1f} TFLOP/s"
     if result.status == "ok" and result.estimated_tflops is not None:
@@ -123,7 +127,8 @@ def trial(result: Result) -> str:
 def confidence(result: Result) -> str:
     """What a final race adds to a speed."""
     assert result.standing
-    final, work = result.standing, flops_of(result.study.problem) / 1e6
+    final, problem = result.standing, result.study.problem
+    work = bytes_of(problem) / 1e3 if result.memory_bound else flops_of(problem) / 1e6
     parts = [f"95% interval {work / final.high_us:.1f} to {work / final.low_us:.1f}"]
     if final.gain:
         parts.append(f"{final.gain:.3f}x the default ({final.gain_low:.3f} to {final.gain_high:.3f})")

@@ -19,7 +19,7 @@ from fmhatune.deploy.cover import cover, regrets, untuned
 from fmhatune.deploy.table import FORMAT, read_table
 from fmhatune.errors import UsageError
 from fmhatune.host.paths import followed, replacing, require_writable
-from fmhatune.records import Result, Study, Variant, config_key
+from fmhatune.records import BANDWIDTH, Result, Study, Variant, config_key
 from fmhatune.store.browse import studies
 from fmhatune.store.choose import rivals_among
 from fmhatune.store.listing import Passed, passed
@@ -99,7 +99,9 @@ def document(store: Store, best: Sequence[Result]) -> dict[str, Any]:
         "evidence": first.evidence,
         "note": None if first.evidence == "measured" else _ESTIMATES,
         "tables": tables,
-        "results": [result.to_json() for result in best],
+        "results": [
+            {name: value for name, value in result.to_json().items() if name not in BANDWIDTH} for result in best
+        ],
     }
 
 

@@ -1,6 +1,7 @@
 """What the search asks of whatever times kernels: a GPU here, one on another host, several, or a recording."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fmhatune.errors import UsageError
@@ -12,7 +13,7 @@ from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.problem import Problem
 
 # The gate keeps copies of the inputs and a float32 reference, and works on chunks of scores.
-_COPIES, _SCRATCH_BYTES = 6, 2 * 2**30
+_COPIES, _INPUT_COPIES, _SCRATCH_BYTES = 6, 3, 2 * 2**30
 
 
 class DeviceLost(Exception):
@@ -46,7 +47,9 @@ class Device:
         raise NotImplementedError(request)
 
     def require_room(self, problem: Problem) -> None:
-        if (needed := _COPIES * bytes_of(problem) + _SCRATCH_BYTES) > self.card.memory_bytes:
+        whole = replace(problem, window=None)  # The keys outside a window are there too.
+        needed = max(_COPIES * bytes_of(problem), _INPUT_COPIES * bytes_of(whole)) + _SCRATCH_BYTES
+        if needed > self.card.memory_bytes:
             room = f"checking it takes {needed / 2**30:.0f} GiB of {self.card.memory_bytes / 2**30:.0f}"
             raise UsageError(f"the shape is too large for the {self.card.name}: {room}")
 
@@ -84,6 +87,11 @@ class Device:
     def matrix_tflops(self, problem: Problem, timing: str) -> float:
         """The rate of a large matrix product: what the card can do with no softmax in the way."""
         return float(self.ask("matrix_tflops", problem, timing))
+
+    def read_gb_per_s(self, problem: Problem, timing: str) -> float | None:
+        """The rate at which the card reads a large tensor, or None if that could not be measured."""
+        rate: float | None = self.ask("read_gb_per_s", problem, timing)
+        return rate
 
     def close(self) -> None:
         """Ends its workers, if it has any."""

@@ -6,7 +6,7 @@ from typing import Any
 from fmhatune.devices.device import CardFailed, Device
 from fmhatune.devices.lock import exclusive
 from fmhatune.host.machine import Card
-from fmhatune.measure.contender import FINAL, Contender, Pace
+from fmhatune.measure.contender import DUEL, FINAL, Contender, Pace
 from fmhatune.operations import flops_of
 from fmhatune.records import Timing, Verdict
 from fmhatune.workers.fork_server import ForkServer, Worker, WorkerLost
@@ -103,6 +103,12 @@ class Gpu(Device):
 
     def matrix_tflops(self, problem: Problem, timing: str) -> float:
         return float(self._call(problem, ".matrix_tflops", FINAL[timing], seconds=_RACE_SECONDS))
+
+    def read_gb_per_s(self, problem: Problem, timing: str) -> float | None:
+        try:
+            return float(self._call(problem, ".read_gb_per_s", DUEL[timing], seconds=_RACE_SECONDS))
+        except WorkerLost:
+            return None
 
     def close(self) -> None:
         self._closed = True

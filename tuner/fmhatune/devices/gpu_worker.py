@@ -14,6 +14,7 @@ from fmhatune.devices.allocation_start import AtAllocationStart
 from fmhatune.errors import UsageError
 from fmhatune.launch.call import DTYPES, Kernel
 from fmhatune.launch.on_gpu import GpuKernel, require_cuda_13
+from fmhatune.measure import bandwidth
 from fmhatune.measure.contender import OURS, Contender, Pace
 from fmhatune.measure.race import Stopwatch, joules, race
 from fmhatune.measure.rotation import Rotation, record
@@ -83,6 +84,9 @@ class GpuWorker:
         a, b, c = torch.randn(3, _MATRIX, _MATRIX, device="cuda", dtype=DTYPES[self._problem.dtype])
         graph = record(lambda: torch.mm(a, b.T, out=c), lambda: [torch.mm(a, b.T, out=c) for _ in range(_PRODUCTS)])
         return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(race([graph], pace, lambda: None, Stopwatch())[0]) / 1e6
+
+    def read_gb_per_s(self, pace: Pace) -> float:
+        return bandwidth.read_gb_per_s(pace)
 
     def joules(self, contender: Contender) -> float | None:
         energy = joules(self._graph(contender), Telemetry(self._uuid).joules, Stopwatch())

@@ -127,5 +127,8 @@ class ReplayGpu(Device):
         times = [self._time(contender) or 0 for contender in contenders]
         return [Timing([us * noise for noise in self._chance.choices(self._noise, k=pace.rounds)]) for us in times]
 
+    def read_gb_per_s(self, problem: Problem, timing: str) -> None:
+        return None
+
     def joules(self, problem: Problem, contender: Contender) -> float | None:
         return None

@@ -6,32 +6,35 @@ from collections.abc import Callable
 import torch
 
 from fmhatune.launch.call import Call, Kernel, completed
-from fmhatune.operations import bytes_of, flops_of
+from fmhatune.operations import bytes_of, flops_of, is_memory_bound
 from fmhatune_kernels.problem import Problem
 from fmhatune_kernels.signature import signature_of, with_role
 
 _SAMPLE_SECONDS = 4e-3
 _MAX_SETS = 1024
-_L2_MULTIPLE = 3
+# An L2 keeps part of a stream several times its size, and a memory-bound kernel would be credited with those hits.
+_L2_MULTIPLE, _MEMORY_BOUND_L2_MULTIPLE = 3, 20
 
 
-def rotation(problem: Problem, l2_bytes: int) -> tuple[int, int]:
+def rotation(problem: Problem, l2_bytes: int, most_sets: int = _MAX_SETS) -> tuple[int, int]:
     """The sets of tensors that a sample goes through, so that each has left the L2 by its next use, and its calls."""
-    sets = min(math.ceil(_L2_MULTIPLE * l2_bytes / bytes_of(problem)), _MAX_SETS)
+    multiple = _MEMORY_BOUND_L2_MULTIPLE if is_memory_bound(problem) else _L2_MULTIPLE
+    sets = min(math.ceil(multiple * l2_bytes / bytes_of(problem)), most_sets, _MAX_SETS)
     rough_seconds = max(flops_of(problem) / 600e12, bytes_of(problem) / 3e12) + 4e-6
     return sets, sets * max(round(_SAMPLE_SECONDS / rough_seconds / sets), 1)
 
 
-def rotated_calls(problem: Problem, first: Call, sets: int) -> list[Call]:
-    """Calls like `first` with copies of its tensors. Zeros would not do, since they draw less power.
-
-    Integer inputs, such as a packed batch's starts, say where things are, so all the calls share them.
-    """
+def _rotating(problem: Problem, call: Call) -> dict[str, torch.Tensor]:
+    """The tensors of which each set has its own. Integer inputs say where things are, so all the sets share them."""
     names = [argument.name for argument in with_role(signature_of(problem.spec), "input", "output")]
+    return {name: call[name] for name in names if name in call and call[name].is_floating_point()}
+
+
+def rotated_calls(problem: Problem, first: Call, sets: int) -> list[Call]:
+    """Calls like `first` with copies of its tensors. Zeros would not do, since they draw less power."""
     others = {
-        name: first[name].expand(sets - 1, *first[name].shape).clone(memory_format=torch.contiguous_format)
-        for name in names
-        if name in first and first[name].is_floating_point()
+        name: tensor.expand(sets - 1, *tensor.shape).clone(memory_format=torch.contiguous_format)
+        for name, tensor in _rotating(problem, first).items()
     }
     return [first, *({**first, **{name: stack[index] for name, stack in others.items()}} for index in range(sets - 1))]
 
@@ -41,7 +44,10 @@ class Rotation:
 
     def __init__(self, problem: Problem, first: Call) -> None:
         l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-        self.sets, calls = rotation(problem, l2_bytes)
+        # Under a window a set is far larger than what a call reads of it. The copies may take half of what is free.
+        set_bytes = sum(tensor.nbytes for tensor in _rotating(problem, first).values())
+        free_bytes, _ = torch.cuda.mem_get_info()
+        self.sets, calls = rotation(problem, l2_bytes, most_sets=1 + free_bytes // 2 // set_bytes)
         self.calls = rotated_calls(problem, first, self.sets) * (calls // self.sets)
 
     def record(self, kernel: Kernel) -> torch.cuda.CUDAGraph:

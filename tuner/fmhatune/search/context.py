@@ -48,6 +48,7 @@ class TuningContext:
         self.provider, self.arch, self.gpu, self.timing = provider, arch, gpu, timing
         self.emulator = None if gpu else emulator or Emulator()
         self._threads, self._closed = ThreadPoolExecutor(provider.jobs), False
+        self._read_gb_per_s: list[float | None] = []
 
     @classmethod
     def open(
@@ -152,7 +153,15 @@ class TuningContext:
         elif self.gpu and verdict.status == "ok" and (family := self.family(result.generator)):
             spills = artifact.resources.spill_bytes or 0
             result = replace(result, estimated_tflops=estimated_tflops(family, study.problem, result.config, spills))
+        if self.gpu and verdict.status == "ok" and result.memory_bound:
+            result = replace(result, read_gb_per_s=self._bandwidth(self.gpu, study.problem))
         return replace(result, rel_error=verdict.rel_error, detail=verdict.detail)
+
+    def _bandwidth(self, gpu: Device, problem: Problem) -> float | None:
+        """The card's read bandwidth, measured once."""
+        if not self._read_gb_per_s:
+            self._read_gb_per_s.append(gpu.read_gb_per_s(problem, self.timing))
+        return self._read_gb_per_s[0]
 
     def try_config(self, problem: Problem, config: Config) -> tuple[Result, Contender]:
         prepared = self.prepare(problem, config).result()

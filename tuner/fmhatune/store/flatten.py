@@ -15,6 +15,7 @@ _ALWAYS = (
     "status",
     "evidence",
     "tflops",
+    "gb_per_s",
     "time_us",
     "raw_tflops",
     "raw_time_us",

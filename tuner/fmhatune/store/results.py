@@ -25,7 +25,7 @@ Filters = Mapping[str, Collection[Any]]
 Race = Sequence[tuple[Result | PeerResult, Timing]]
 _CONDITIONS = [field.name for field in fields(Study) if field.name != "problem"]  # of a study, beside its problem
 STUDY_COLUMNS = [*problems.COLUMNS, *(schema.runs.c[name] for name in _CONDITIONS)]
-_OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail")
+_OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail", "read_gb_per_s")
 _row = schema.results.c
 # `Result.rank` as one number. SQLite takes a group's other columns from the row that has its minimum.
 RANK = case(
@@ -106,6 +106,7 @@ class Store:
                 connection.execute(update(schema.results).filter_by(id=result.id).values(_outcome(result)))
             for peer in peers:
                 row = peer.to_json()
+                del row["gb_per_s"]
                 low, high = row.pop("interval") or (None, None)
                 row |= {"id": peer.id, "run_id": run.id, "speedup_low": low, "speedup_high": high}
                 connection.execute(insert(schema.peers).values(row))

@@ -66,6 +66,7 @@ results = Table(
     *(Column(name, Integer, nullable=False) for name in ("smem_bytes", "tmem_columns")),
     *(Column(name, Integer) for name in ("registers", "spill_bytes")),
     Column("detail", Text),
+    Column("read_gb_per_s", Float),
     CheckConstraint("status IN ('ok', 'wrong', 'crashed', 'timeout', 'build_failed')", name="known_status"),
     CheckConstraint("evidence IN ('measured', 'emulated', 'compiled')", name="known_evidence"),
     CheckConstraint(
