@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fmhatune_kernels.decode import decode_family
 from fmhatune_kernels.family import Family
 from fmhatune_kernels.sm90.config import KNOBS
 from fmhatune_kernels.sm90.cost import kernel_cost
@@ -25,4 +26,4 @@ FAMILY = Family(
     cost=kernel_cost,
     features=frozenset({"window", "softcap", "varlen", "sinks", "hd_v"}),
 )
-FAMILIES = (FAMILY,)
+FAMILIES = (FAMILY, decode_family(FAMILY.arch, FAMILY.target))

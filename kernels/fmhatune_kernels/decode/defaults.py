@@ -1,0 +1,42 @@
+"""The decode configs that serve with no tuning."""
+
+from collections.abc import Iterator
+
+from fmhatune_kernels.decode.config import KNOBS, NAME
+from fmhatune_kernels.decode.plan import MMA_ROWS, Plan, make_plan
+from fmhatune_kernels.family import Config, Illegal
+from fmhatune_kernels.problem import Problem, Spec
+
+_VALUES = {knob.name: knob.values for knob in KNOBS}
+_STAGE_BYTES = 32 * 1024
+_MOST_ROWS = 64  # With more rows for a KV head, arithmetic limits mma.sync and the forward generator is faster.
+
+
+def _legal_plans(spec: Spec, tile_m: int) -> Iterator[Plan]:
+    fixed = {"generator": NAME, "tile_m": tile_m, "swap": tile_m < MMA_ROWS, "ctas_per_sm": 1}
+    fixed |= {"split_keys": 128, "combine": "launch", "loaders": 4, "pdl": True}
+    for warps in _VALUES["warps"]:
+        for tile_n in _VALUES["tile_n"]:
+            for stages in _VALUES["stages"]:
+                try:
+                    yield make_plan(spec, {**fixed, "warps": warps, "tile_n": tile_n, "stages": stages})
+                except Illegal:
+                    continue
+
+
+def default_config(spec: Spec, rows: int = 8) -> Config:
+    """The smallest work tile that holds the rows, with as much in flight as fits, in stages of about 32 KiB."""
+    fitting = [tile_m for tile_m in map(int, _VALUES["tile_m"]) if tile_m < 2 * max(rows, 8)]
+    plans = next(filter(None, (list(_legal_plans(spec, tile_m)) for tile_m in reversed(fitting))))
+    # Converting e4m3, or a second warp's pass over the same keys, is work enough for more warps.
+    warps = 8 if spec.kv_dtype or rows > MMA_ROWS else 4
+
+    def merit(plan: Plan) -> tuple[int, ...]:
+        return -abs(plan.stage_bytes - _STAGE_BYTES), plan.config.warps == warps, plan.config.stages
+
+    return max(plans, key=merit).config._asdict()
+
+
+def suggested_config(problem: Problem) -> Config | None:
+    rows = problem.seq * problem.heads // problem.kv_heads
+    return default_config(problem.spec, rows) if rows <= _MOST_ROWS or problem.kv_dtype else None
