@@ -85,6 +85,7 @@ class Family:
     `arguments` gives a spec's signature, if the family's kernels take more than the spec needs. `suggest` gives the
     knobs that suit a shape with no tuning, or None if another family suits it better. Each config that it can give
     costs a user a compile, so it gives few, and does not look at the number of keys of a sequence that decodes.
+    `suits` says on which problems it is worth searching beside the other families.
     """
 
     arch: str
@@ -102,6 +103,7 @@ class Family:
     cost: Callable[[Any], KernelCost] | None = None
     arguments: Callable[[Spec], Signature] = signature_of
     suggest: Callable[[Problem], Config | None] | None = None
+    suits: Callable[[Problem], bool] | None = None
 
     @property
     def name(self) -> str:

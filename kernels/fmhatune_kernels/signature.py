@@ -90,6 +90,8 @@ def cache_signature(spec: Spec) -> Signature:
     K and V are pools of pages. Unless the call is `paged`, sequence i has page i alone. Unless it `has_lengths`, every
     sequence is full. A `packed` call has a batch of 1. With `append`, `k_new` and `v_new` are laid out like Q, and are
     first written after each sequence's `lengths` keys. A dense batch may append more or fewer rows than it has queries.
+
+    An e4m3 pool has a tensor with a scale for each head or one for all, or else a number.
     """
     q, _, _, *outputs_and_scalars = first_signature(replace(spec, window=True, varlen=False))[:-2]
     stored, hd_v = spec.kv_dtype or spec.dtype, spec.head_size_v
@@ -99,6 +101,10 @@ def cache_signature(spec: Spec) -> Signature:
 
     def new(name: str, hd: int) -> Argument:
         return Argument(name, "input", spec.dtype, ("batch", "new", "kv_heads", hd), True, "append")
+
+    def scale(name: str) -> Signature:
+        values = Argument(name, "input", "float32", ("scales",), condition=f"has_{name}")
+        return values, Argument(f"has_{name}", "scalar"), Argument(f"{name}_number", "scalar", "float32")
 
     return (
         q,
@@ -112,7 +118,7 @@ def cache_signature(spec: Spec) -> Signature:
         Argument("page_table", "input", "int32", ("sequences", "table_pages"), condition="paged"),
         new("k_new", spec.hd),
         new("v_new", hd_v),
-        *(Argument(name, "input", "float32", (f"{name}s",)) for name in ("k_scale", "v_scale") if spec.kv_dtype),
+        *(argument for name in ("k_scale", "v_scale") if spec.kv_dtype for argument in scale(name)),
         *(Argument(name, "scalar") for name in ("packed", "has_lengths", "paged", "append")),
     )
 
@@ -142,6 +148,10 @@ def padded_blocks(rows: int, sequences: int) -> int:
     A dense batch counts as one sequence. A tile may have any number of rows up to `MAX_PADDED_TILE`.
     """
     return -(-(rows + sequences * MAX_PADDED_TILE) // BLOCK_ROWS)
+
+
+def takes_cache(signature: Signature) -> bool:
+    return any(argument.name == "page_table" for argument in signature)
 
 
 _BY_OPERATION = {"forward": forward_signature, "backward": backward_signature}

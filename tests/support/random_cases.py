@@ -27,3 +27,18 @@ def random_case(spec, seed, longest):
         scale=chance.choice([None, 0.03, 0.3]),
         packing=tuple(chance.sample(packing, len(packing))),
     )
+
+
+def random_cache_case(spec, seed, longest):
+    """As `random_case`, with random pages and appending. Most sequences have few queries."""
+    case, chance = random_case(spec, seed, longest), random.Random(f"cache {spec} {seed}")
+    packed, seq, appended = chance.random() < 0.5, chance.choice([1, 1, 3, 8]), chance.choice([0, 0, 1, 3])
+    lengths = [(min(queries, chance.choice([1, 5, 150])) if packed else seq, keys) for queries, keys in case.packing]
+    lengths = [(queries, max(keys, queries if packed and appended else appended)) for queries, keys in lengths]
+    queries, keys = zip(*lengths, strict=True)
+    sizes = {"seq": max(queries), "seq_k": max(keys), "batch": len(lengths)}
+    problem = replace(case.problem, **sizes, varlen=packed, page_size=chance.choice([1, 7, 16, 64, 256, 1000]))
+    splitting = {"sm_count": chance.choice([case.sm_count, 11, 40])}
+    return replace(
+        case, problem=problem, packing=tuple(lengths), appended=appended, dense=chance.random() < 0.3, **splitting
+    )

@@ -8,14 +8,24 @@ if TYPE_CHECKING:
     from fmhatune.runtime.backend import emulating
     from fmhatune.runtime.emulate import emulate
     from fmhatune.runtime.hugging_face import register_transformers
-    from fmhatune.runtime.operator import attention, attention_varlen, load
+    from fmhatune.runtime.operator import attention, attention_varlen, attention_with_kvcache, load
 
 __version__ = "0.1.0"
-__all__ = ["attention", "attention_varlen", "emulate", "emulating", "load", "register_transformers", "results", "tune"]
+__all__ = [
+    "attention",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "emulate",
+    "emulating",
+    "load",
+    "register_transformers",
+    "results",
+    "tune",
+]
 
 # Imported on first use, so that the command line starts without torch and a call of a kernel loads no database.
 _HOMES = {
-    **dict.fromkeys(("attention", "attention_varlen", "load"), "fmhatune.runtime.operator"),
+    **dict.fromkeys(("attention", "attention_varlen", "attention_with_kvcache", "load"), "fmhatune.runtime.operator"),
     **dict.fromkeys(("results", "tune"), "fmhatune.api"),
     "emulate": "fmhatune.runtime.emulate",
     "emulating": "fmhatune.runtime.backend",

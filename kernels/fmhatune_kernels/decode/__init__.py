@@ -6,7 +6,7 @@ Memory limits it, and a warp's small MMA wastes less of a tile than the tensor c
 from typing import Any
 
 from fmhatune_kernels.decode.config import KNOBS
-from fmhatune_kernels.decode.defaults import default_config, suggested_config
+from fmhatune_kernels.decode.defaults import default_config, suggested_config, suits
 from fmhatune_kernels.decode.plan import Plan, make_plan, workspace
 from fmhatune_kernels.family import Family
 from fmhatune_kernels.signature import cache_signature
@@ -30,4 +30,5 @@ def decode_family(arch: str, target: str) -> Family:
         workspace=workspace,
         arguments=cache_signature,
         suggest=suggested_config,
+        suits=suits,
     )

@@ -1,6 +1,7 @@
 """The decode configs that serve with no tuning."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from fmhatune_kernels.decode.config import KNOBS, NAME
 from fmhatune_kernels.decode.plan import MMA_ROWS, Plan, make_plan
@@ -8,6 +9,8 @@ from fmhatune_kernels.family import Config, Illegal
 from fmhatune_kernels.problem import Problem, Spec
 
 _VALUES = {knob.name: knob.values for knob in KNOBS}
+_TILE_ROWS = [int(rows) for rows in _VALUES["tile_m"]]
+_LEAST_KEYS_PER_QUERY = 8  # With fewer, loading Q and storing O matter, which only the forward generator overlaps.
 _STAGE_BYTES = 32 * 1024
 _MOST_ROWS = 64  # With more rows for a KV head, arithmetic limits mma.sync and the forward generator is faster.
 
@@ -24,9 +27,10 @@ def _legal_plans(spec: Spec, tile_m: int) -> Iterator[Plan]:
                     continue
 
 
+@lru_cache(maxsize=1024)
 def default_config(spec: Spec, rows: int = 8) -> Config:
     """The smallest work tile that holds the rows, with as much in flight as fits, in stages of about 32 KiB."""
-    fitting = [tile_m for tile_m in map(int, _VALUES["tile_m"]) if tile_m < 2 * max(rows, 8)]
+    fitting = [tile_m for tile_m in _TILE_ROWS if tile_m < 2 * max(rows, 8)]
     plans = next(filter(None, (list(_legal_plans(spec, tile_m)) for tile_m in reversed(fitting))))
     # Converting e4m3, or a second warp's pass over the same keys, is work enough for more warps.
     warps = 8 if spec.kv_dtype or rows > MMA_ROWS else 4
@@ -37,6 +41,21 @@ def default_config(spec: Spec, rows: int = 8) -> Config:
     return max(plans, key=merit).config._asdict()
 
 
+def _rows(problem: Problem) -> int:
+    """The rows that share a KV head in the longest sequence."""
+    return problem.seq * problem.heads // problem.kv_heads
+
+
+def _has_few_queries(problem: Problem) -> bool:
+    return problem.cache or problem.seq == 1 or problem.seq_k >= _LEAST_KEYS_PER_QUERY * problem.seq
+
+
+def suits(problem: Problem) -> bool:
+    """Whether it has a chance against the forward generator. For an e4m3 cache it is the only one."""
+    return bool(problem.kv_dtype) or (_rows(problem) <= 4 * _MOST_ROWS and _has_few_queries(problem))
+
+
 def suggested_config(problem: Problem) -> Config | None:
-    rows = problem.seq * problem.heads // problem.kv_heads
-    return default_config(problem.spec, rows) if rows <= _MOST_ROWS or problem.kv_dtype else None
+    if suits(problem) and (_rows(problem) <= _MOST_ROWS or problem.kv_dtype):
+        return default_config(problem.spec, min(_rows(problem), max(_TILE_ROWS)))
+    return None

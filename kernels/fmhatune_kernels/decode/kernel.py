@@ -13,8 +13,15 @@ from fmhatune_kernels.decode.plan import Plan, workspace
 from fmhatune_kernels.decode.work import Params, Work, share_size, tiles_and_cost
 from fmhatune_kernels.device.append import launch_append
 from fmhatune_kernels.device.branches import either, when
-from fmhatune_kernels.device.cache import Divisor, cache_of
-from fmhatune_kernels.device.ptx import LANES, address_of, let_next_launch_start, store, wait_for_earlier_launches
+from fmhatune_kernels.device.cache import Divisor, cache_of, scales_of
+from fmhatune_kernels.device.ptx import (
+    LANES,
+    address_of,
+    let_next_launch_start,
+    prefetch_line,
+    store,
+    wait_for_earlier_launches,
+)
 from fmhatune_kernels.device.scaling import scaling_of
 from fmhatune_kernels.device.signature import entry_point_for
 from fmhatune_kernels.signature import cache_signature
@@ -22,14 +29,25 @@ from fmhatune_kernels.signature import cache_signature
 _CLEAR_THREADS = 512
 
 
+def _await_lengths(cta: Cta) -> None:
+    """Waits until the lengths may be read. Meanwhile they and the page table are fetched into the L2."""
+    cache = cta.params.cache
+    line = cute.arch.block_idx()[0] + cute.arch.grid_dim()[0] * cute.arch.thread_idx()[0]
+    for tensor in (cache.lengths, cache.starts_q, cache.page_table):
+        prefetch_line(tensor, line)
+    wait_for_earlier_launches()
+
+
 def _run_warp_roles(cta: Cta) -> None:
     config, thread = cta.plan.config, cute.arch.thread_idx()[0]
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     when(thread == 0, lambda: cta.pipeline.initialize_for(LANES * config.loaders, config.warps))
     cute.arch.sync_threads()
-    wait_for_earlier_launches()
+    # With no lengths to read, the work is dealt while the launch before this one ends.
+    when(cta.params.cache.has_device_lengths, lambda: _await_lengths(cta))
     let_next_launch_start()  # Only now, since the combine reads the lengths as soon as it starts.
     either(warp < config.warps, lambda: run_consumer(cta, warp), lambda: run_loader(cta, thread - LANES * config.warps))
+    wait_for_earlier_launches()  # A CTA with no work must not let what follows overtake them either.
 
 
 def _clear_counters(counters: cute.Tensor) -> None:
@@ -41,6 +59,7 @@ def _clear_counters(counters: cute.Tensor) -> None:
 
 def _params(plan: Plan, given: Any) -> Params:
     spec, kv_heads = plan.spec, given.k.shape[2]
+    k_scale, v_scale = scales_of(spec, given)
     return Params(
         cache=cache_of(given),
         q=given.q,
@@ -55,8 +74,8 @@ def _params(plan: Plan, given: Any) -> Params:
         partials=given.partials,
         counters=given.counters if plan.config.combine == "last" else None,
         sinks=given.sinks,
-        k_scale=given.k_scale if spec.kv_dtype else None,
-        v_scale=given.v_scale if spec.kv_dtype else None,
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
 
 
@@ -66,7 +85,7 @@ def _may_split(plan: Plan, params: Params) -> Boolean:
     tiles, cost = tiles_and_cost(plan, params, cache.rows, cache.capacity + cache.appended)
     total = Int64(cache.sequences) * Int64(tiles) * Int64(cost)
     uneven = Uint64(share_size(plan, params, total)) % Uint64(cost) != 0
-    return (params.shares > 1) & ((cache.packed != 0) | (cache.has_lengths != 0) | uneven)
+    return (params.shares > 1) & (cache.has_device_lengths | uneven)
 
 
 def generate(plan: Plan) -> Any:

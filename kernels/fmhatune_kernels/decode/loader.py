@@ -12,7 +12,7 @@ from fmhatune_kernels.decode.plan import CHUNK, LINE
 from fmhatune_kernels.decode.work import Split
 from fmhatune_kernels.device.branches import for_each
 from fmhatune_kernels.device.cache import Slot, select
-from fmhatune_kernels.device.ptx import LANES, address_of, ptx
+from fmhatune_kernels.device.ptx import LANES, address_of, ptx, wait_for_earlier_launches
 
 _COPY = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
 
@@ -58,6 +58,7 @@ def run_loader(cta: Cta, thread: Int32) -> None:
             items[0] += 1
             look_up(step + 1)  # The page table's answer arrives while the next stage is still in use.
 
+        wait_for_earlier_launches()
         look_up(Int32(0))
         for_each(0, cta.work.steps(split), load_tile)
 

@@ -10,7 +10,6 @@ from fmhatune_kernels.decode.cta import Cta
 from fmhatune_kernels.decode.plan import STATISTICS
 from fmhatune_kernels.decode.queries import place_of
 from fmhatune_kernels.decode.work import Split, Work
-from fmhatune_kernels.device.append import scale_of
 from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.device.ptx import address_of, load, pack, store
 from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2, finalize_with_sink, log_sum_exp, output_scale
@@ -91,7 +90,7 @@ def store_output(work: Work, split: Split, row: Int32, column: Int32, whole: Par
     else:
         factor, lse = output_scale(whole.row_sum), log_sum_exp(whole.row_max, whole.row_sum)
     if spec.kv_dtype:
-        factor = factor * scale_of(params.v_scale, work.kv_head)
+        factor = factor * params.v_scale.of(work.kv_head)
     pairs = [pack(spec.dtype, whole.o[first] * factor, whole.o[first + 1] * factor) for first in range(0, COLUMNS, 2)]
     store("global", address_of(params.o, batch, query, head, column), *pairs)
     when(

@@ -8,9 +8,8 @@ from cutlass import Float32, Int32, cute
 from fmhatune_kernels.decode.cta import Cta
 from fmhatune_kernels.decode.fragments import BLOCK, Fragments, Operand
 from fmhatune_kernels.decode.work import Split, Work
-from fmhatune_kernels.device.append import scale_of
 from fmhatune_kernels.device.cache import clamp
-from fmhatune_kernels.device.ptx import address_of, as_bits, as_float, load_if, pack, unpack
+from fmhatune_kernels.device.ptx import address_of, as_bits, as_float, load_if, pack, unpack, wait_for_earlier_launches
 
 _MANTISSA_BITS, _BIAS = 23, 127
 _FP16_TOP = 14  # the exponent that a row's largest element is given
@@ -47,9 +46,10 @@ def _as_fp16(pairs: list[Int32]) -> tuple[list[Int32], Float32]:
 def load_queries(cta: Cta, fragments: Fragments, split: Split, first_row: Int32) -> Queries:
     """The rows from `first_row` of the work tile. Rows and columns that Q does not have are zeros."""
     plan, params = cta.plan, cta.params
+    wait_for_earlier_launches()
     factor = params.scaling.tanh_scale if plan.spec.softcap else params.scaling.scale_log2
     if plan.spec.kv_dtype:
-        factor = factor * scale_of(params.k_scale, cta.work.kv_head)
+        factor = factor * params.k_scale.of(cta.work.kv_head)
     blocks: Operand = {}
     factors = [factor] * fragments.own_rows
     for row_block in range(fragments.row_blocks):

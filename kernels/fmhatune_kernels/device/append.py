@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
 from fmhatune_kernels.device.branches import for_each, when
-from fmhatune_kernels.device.cache import Cache, Slot, select
+from fmhatune_kernels.device.cache import Cache, Slot, scales_of, select
 from fmhatune_kernels.device.ptx import (
     LANES,
     address_of,
@@ -28,11 +28,6 @@ cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
 cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
 mov.b32 $0, {low, high};
 }"""
-
-
-def scale_of(scales: cute.Tensor, kv_head: Int32) -> Float32:
-    """A head's scale in an e4m3 cache. One scale may stand for all heads."""
-    return load("global", address_of(scales, cutlass.min(kv_head, scales.shape[0] - 1)), Float32)[0]
 
 
 @cute.jit
@@ -66,7 +61,7 @@ def _copy_token(
         kv_head, column = Int32(vector // per_head), Int32(vector % per_head) * VECTOR
         words = load("global", address_of(new, *token, kv_head, column), Int32, 4)
         if scales is not None:
-            words = _quantized(dtype, words, scale_of(scales, kv_head))
+            words = _quantized(dtype, words, scales.of(kv_head))
         store("global", address_of(pool, *slot, kv_head, column), *words)
 
     for_each(0, (pool.shape[2] * per_head - thread + _THREADS - 1) // _THREADS, copy)
@@ -97,8 +92,7 @@ def launch_append(spec: Spec, cache: Cache, given: Any, stream: Any, pdl: bool =
         _append_token(spec.dtype, cache, (k_new, v_new), (k_scale, v_scale))
 
     def launch() -> None:
-        scales = (given.k_scale, given.v_scale) if spec.kv_dtype else (None, None)
-        append(cache, given.k_new, given.v_new, *scales).launch(
+        append(cache, given.k_new, given.v_new, *scales_of(spec, given)).launch(
             grid=(given.k_new.shape[0] * cache.appended, 1, 1), block=(_THREADS, 1, 1), stream=stream, use_pdl=pdl
         )
 

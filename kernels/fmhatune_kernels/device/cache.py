@@ -7,11 +7,12 @@ lie outside the tensors has none: it is never written, and reads as zeros.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from cutlass._mlir.dialects import arith
 
 from fmhatune_kernels.declaration import MAX_LENGTH
 from fmhatune_kernels.device.ptx import address_of, load_if, ptx
+from fmhatune_kernels.problem import Spec
 
 
 def select(condition: Boolean, chosen: Any, otherwise: Any) -> Int32:
@@ -82,6 +83,10 @@ class Cache(NamedTuple):
     capacity: Int32  # of a sequence, in keys
     page_size: Divisor
 
+    @property
+    def has_device_lengths(self) -> Boolean:
+        return (self.packed != 0) | (self.has_lengths != 0)
+
     def sequence(self, index: Int32, space: str = "global") -> Sequence:
         """Reads a sequence's lengths. One past the last has no queries. `space` is how to load, as PTX spells it."""
         exists = index < self.sequences
@@ -110,11 +115,34 @@ class Cache(NamedTuple):
         inside = wanted & (key < self.capacity)
         address = address_of(self.page_table, sequence.index, entry)
         return Slot(
-            load_if(inside & (self.paged != 0), "global", address, select(inside, sequence.index, -1))[0], place
+            load_if(inside & (self.paged != 0), "global.L2::128B", address, select(inside, sequence.index, -1))[0],
+            place,
         )
 
     def has(self, slot: Slot) -> Boolean:
         return is_index(slot.page, Int32(self.k.shape[0]))
+
+
+class Scales(NamedTuple):
+    """An e4m3 pool's scales: `values`, with one for each head or one for all, or if they are not `given` a `number`."""
+
+    values: cute.Tensor
+    given: Int32
+    number: Float32
+
+    def of(self, kv_head: Int32) -> Float32:
+        address = address_of(self.values, cutlass.min(kv_head, self.values.shape[0] - 1))
+        return load_if(self.given != 0, "global", address, self.number)[0]
+
+
+def scales_of(spec: Spec, given: Any) -> tuple[Any, Any]:
+    """The `Scales` of K and of V, or None for a 16-bit cache."""
+    if not spec.kv_dtype:
+        return None, None
+    return (
+        Scales(given.k_scale, given.has_k_scale, given.k_scale_number),
+        Scales(given.v_scale, given.has_v_scale, given.v_scale_number),
+    )
 
 
 def cache_of(given: Any) -> Cache:

@@ -8,6 +8,7 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
 LANES = 32
+_LINE_BYTES = 128
 
 
 def _constraint(kind: Any) -> str:
@@ -64,6 +65,16 @@ def load_if(condition: Boolean, space: str, address: Any, *otherwise: Any) -> li
 
 def store(space: str, address: Any, *words: Any) -> None:
     ptx(f"st.{space}{_access(len(words))} [$0], {_registers(1, len(words))};", [], address, *words)
+
+
+def prefetch_if(condition: Boolean, address: Int64) -> None:
+    ptx("{ .reg .pred on; setp.ne.b32 on, $1, 0; @on prefetch.global.L2 [$0]; }", [], address, Int32(condition))
+
+
+def prefetch_line(tensor: cute.Tensor, line: Int32) -> None:
+    """Asks the L2 for the 128 bytes of this number, if the tensor reaches so far."""
+    address = address_of(tensor) + Int64(line) * _LINE_BYTES
+    prefetch_if(address <= address_of(tensor, *(size - 1 for size in tensor.shape)), address)
 
 
 def pack(dtype: str, low: Float32, high: Float32) -> Int32:

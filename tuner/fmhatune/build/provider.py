@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from fmhatune.build.artifact import Artifact
 from fmhatune.catalog.space import Narrowing, Space, of_each_generator, pin
+from fmhatune.catalog.untuned import suggestion
 from fmhatune.errors import UsageError
 from fmhatune.records import Variant
-from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family
+from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 
@@ -75,6 +77,24 @@ class KernelProvider(ABC):
     def complete(self, arch: str, spec: Spec, given: Mapping[str, object]) -> Config:
         """The variant that can be had with the given knobs and is most like the default."""
         return self.space(arch, spec, pin(given)).default
+
+    def suited(self, arch: str, problem: Problem, spaces: Sequence[Space]) -> list[Space]:
+        """Those of a spec's spaces that are worth searching for this shape, or all if none is.
+
+        The one that would serve it with no tuning comes first, and has that config as its default.
+        """
+        families = {space.generator: family for space in spaces if (family := self.family(arch, space.generator))}
+        unsuited = [name for name, family in families.items() if family.suits and not family.suits(problem)]
+        kept = [space for space in spaces if space.generator not in unsuited] or list(spaces)
+        knobs = suggestion(families.values(), problem)
+        first = [space for space in kept if knobs and space.generator == generator_of(knobs)]
+        rest = [space for space in kept if not first or space is not first[0]]
+        return [*(replace(space, centre={**space.centre, **knobs}) for space in first), *rest]
+
+    def complete_for(self, arch: str, problem: Problem, given: Mapping[str, object]) -> Config:
+        """As `complete`, where the default is the one for this shape."""
+        spaces = self.spaces(arch, problem.spec, pin(given), None)
+        return self.suited(arch, problem, spaces[:1] if given else spaces)[0].default
 
 
 def open_provider(

@@ -29,6 +29,11 @@ def families_of(arch: str, file: Path | None = None) -> tuple[Family, ...]:
     return families
 
 
+def built_in_families(arch: str) -> tuple[Family, ...]:
+    """As `families_of`, for an architecture that a file names. One that this release does not know has none."""
+    return families_of(arch) if arch in ARCHS else ()
+
+
 def family_of(arch: str, generator: str = FIRST_GENERATOR, file: Path | None = None) -> Family:
     families = {family.name: family for family in families_of(arch, file)}
     if generator not in families:
@@ -38,12 +43,12 @@ def family_of(arch: str, generator: str = FIRST_GENERATOR, file: Path | None = N
 
 def current_family(arch: str, source_hash: str) -> Family | None:
     """The built-in family that generates the code with that source hash, if one still does."""
-    families = families_of(arch) if arch in ARCHS else ()
+    families = built_in_families(arch)
     return next((family for family in families if family.source_hash == source_hash), None)
 
 
 def built_in_family(arch: str, generator: str) -> Family | None:
-    families = families_of(arch) if arch in ARCHS else ()
+    families = built_in_families(arch)
     return next((family for family in families if family.name == generator), None)
 
 

@@ -10,10 +10,10 @@ import torch
 
 from fmhatune.check.guarded import Guarded
 from fmhatune.launch.call import DTYPES, Fault, Kernel, is_wanted, shape_of
-from fmhatune.operations import operation_of
+from fmhatune.operations import further_cases, operation_of
 from fmhatune.operations.operation import Case
 from fmhatune.records import Verdict
-from fmhatune_kernels.signature import Argument, signature_of, with_role
+from fmhatune_kernels.signature import Argument, Signature, signature_of, with_role
 
 _STRIDED_RANK = 4  # of (batch, seq, heads, hd)
 
@@ -46,10 +46,6 @@ class PreparedCase:
     def _guard(self, argument: Argument, shape: Sequence[int]) -> Guarded:
         strided = self.case.strided and argument.aligned and argument.role != "workspace"
         return Guarded(shape, DTYPES[argument.dtype], self._device, strided and len(shape) == _STRIDED_RANK)
-
-    def fits(self, kernel: Kernel) -> bool:
-        """Whether the kernel takes all of this case's inputs. Only some kernels of a spec can also read a cache."""
-        return self._inputs.keys() <= {argument.name for argument in kernel.signature}
 
     def _run(self, kernel: Kernel) -> dict[str, torch.Tensor]:
         """Runs the kernel on outputs and a workspace that are all NaN, and checks that it wrote nowhere else.
@@ -117,12 +113,21 @@ class PreparedCase:
 
 class Gate:
     def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
-        self.cases = [PreparedCase(case, device) for case in cases]
+        self.cases, self._device = [PreparedCase(case, device) for case in cases], device
+        self._further: dict[Signature, list[PreparedCase]] = {}
+
+    def _further_cases(self, signature: Signature) -> list[PreparedCase]:
+        """The cases for what a kernel takes beyond its spec's arguments, prepared when the first such kernel comes."""
+        taken = with_role(signature, "input", "output", "scalar", "unused")
+        if taken not in self._further:
+            cases = further_cases(self.cases[0].case.problem.spec, taken)
+            self._further[taken] = [PreparedCase(case, self._device) for case in cases]
+        return self._further[taken]
 
     def judge(self, kernel: Kernel) -> Verdict:
         """The first failure, or else the verdict on the first case."""
         verdicts = []
-        for case in filter(lambda case: case is self.cases[0] or case.fits(kernel), self.cases):
+        for case in (*self.cases, *self._further_cases(kernel.signature)):
             verdicts.append(case.run(kernel))
             if verdicts[-1].status != "ok":
                 return verdicts[-1]

@@ -78,7 +78,7 @@ def _choose(context: "TuningContext", problems: list[Problem], given: dict[str, 
         )
         if (config := next(usable, None)) is None and not given:
             output.remark(f"no stored result that can be run for {problem}: timing the default config")
-        configs.append(config or context.provider.complete(context.arch, problem.spec, given))
+        configs.append(config or context.provider.complete_for(context.arch, problem, given))
     return configs
 
 

@@ -98,7 +98,7 @@ def _choose(provider: "KernelProvider", arch: str, problem: Problem, given: dict
         for best in best_for(Store(db), [problem], filters, None):
             if provider.offers(Variant(arch, problem.spec, best.config)):
                 return best.config
-    return provider.complete(arch, problem.spec, given)
+    return provider.complete_for(arch, problem, given)
 
 
 def _keep(explanation: Explanation, studies: "Filters", config: Config, db: Path) -> None:

@@ -17,8 +17,8 @@ from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.host.paths import require_writable
-from fmhatune.records import Variant
-from fmhatune_kernels.family import Config, Knob, Value
+from fmhatune.records import Variant, config_key
+from fmhatune_kernels.family import Config, Knob, Value, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 if TYPE_CHECKING:
@@ -74,6 +74,10 @@ def space(
         pinned = {} if given is None else pin(complete(families, spec, given))
         return list(of_each_generator(generators_for(families, spec), pinned | narrowing, partial(listing, spec)))
 
+    def is_suited(found: _Listing, problem: Problem) -> bool:
+        suits = family_of(arch, generator_of({name: values[0] for name, values in found.knobs.items()}), file).suits
+        return suits is None or suits(problem)
+
     # Every spec is worked out first, so that an error comes before any output. They wait on disk, not in memory.
     with tempfile.TemporaryFile() as spool:
         offsets = {}
@@ -84,7 +88,7 @@ def space(
         def listings_of(problem: Problem) -> list[_Listing]:
             spool.seek(offsets[problem.spec])
             found: list[_Listing] = pickle.load(spool)
-            return found
+            return [each for each in found if is_suited(each, problem)] or found
 
         if as_json:
             output.emit_each((_space_json(problem, arch, listings_of(problem)) for problem in problems), len(problems))
@@ -156,10 +160,12 @@ def build(
             alike = [problem for problem in problems if problem.spec == spec]
             bests = store.bests({"arch": [arch], "hd": [spec.hd], "family": [provider.family_name]})
             known = [winner.config for problem in alike for winner in nearest_winners(bests, problem)[:1]]
-            for found in provider.spaces(arch, spec, narrowing, given):
+            spaces = provider.spaces(arch, spec, narrowing, given)
+            suited = (space for problem in alike for space in provider.suited(arch, problem, spaces))
+            for found in {config_key(space.centre): space for space in suited}.values():
                 prior = prior_for(provider.family(arch, found.generator), alike[len(alike) // 2])
                 chosen = itertools.islice(found.spread(seed, known, prior), None if everything else trials or _BUNDLED)
-                variants += [Variant(arch, spec, each) for each in chosen]
+                variants += [variant for each in chosen if (variant := Variant(arch, spec, each)) not in variants]
         for problem in problems:
             output.remark(f"{problem} for {arch}")
         if shape.arch == "auto" and not family and not machine.gpu_arch():
@@ -209,7 +215,7 @@ def check(
     from fmhatune.search.context import TuningContext
 
     with TuningContext.open(shape.arch, bundle, emulate=emulate, family=family) as context:
-        prepared = context.prepare(problem, context.provider.complete(context.arch, problem.spec, given)).result()
+        prepared = context.prepare(problem, context.provider.complete_for(context.arch, problem, given)).result()
         if dump:
             context.dump(problem, prepared, dump)
         result = context.check(context.study(problem, None, prepared.artifact.variant.generator), prepared)

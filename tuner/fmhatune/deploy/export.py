@@ -6,6 +6,7 @@ import math
 import platform
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,8 @@ import fmhatune
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
 from fmhatune.build.provider import KernelProvider
-from fmhatune.deploy.cover import cover, regrets, untuned
+from fmhatune.catalog.untuned import regime
+from fmhatune.deploy.cover import Regrets, cover, regrets, untuned
 from fmhatune.deploy.table import FORMAT, read_table
 from fmhatune.errors import UsageError
 from fmhatune.host.paths import followed, replacing, require_writable
@@ -52,17 +54,25 @@ def _rivals(store: Store, best: Sequence[Result]) -> dict[Study, list[Result]]:
 
 
 def _table(best: Sequence[Result], trials: Mapping[Study, list[Passed]], most_estimates: int | None) -> dict[str, Any]:
-    shapes = [regrets(result, trials[result.study]) for result in best]
-    by_problem = {result.study.problem: shape for result, shape in zip(best, shapes, strict=True)}
-    keys = cover(shapes, untuned(best[0].study, by_problem, most_estimates))
+    """A spec's table. Each regime has configs of its own, and its shapes give speeds only for those."""
+    first, by_regime = best[0].study, defaultdict[str, dict[Problem, Regrets]](dict)
+    for result in best:
+        problem = result.study.problem
+        by_regime[regime(first.arch, first.family, problem)][problem] = regrets(result, trials[result.study])
+    keys, served = list[str](), dict[Problem, Regrets]()
+    for shapes in by_regime.values():
+        own = cover(list(shapes.values()), untuned(first, shapes, most_estimates))
+        keys += [key for key in own if key not in keys]
+        served |= {problem: {key: shape[key] for key in own if key in shape} for problem, shape in shapes.items()}
     entries = []
-    for result, shape in zip(best, shapes, strict=True):
+    for result in best:
+        shape = served[result.study.problem]
         regret, index = min((shape.get(key, math.inf), index) for index, key in enumerate(keys))
         of_best = [round(1 / shape[key], 4) if key in shape else None for key in keys]
         speed = {"tflops": result.tflops and result.tflops / regret, "of_best": of_best}
         entries.append({"problem": result.study.problem.to_json(), "config": index, **speed})
     chosen = [{"config": json.loads(key), "kernel": None} for key in keys]
-    return {"spec": best[0].study.problem.spec.to_json(), "configs": chosen, "default": 0, "shapes": entries}
+    return {"spec": first.problem.spec.to_json(), "configs": chosen, "default": 0, "shapes": entries}
 
 
 def _entries(arch: str, tables: Sequence[dict[str, Any]]) -> list[tuple[Variant, dict[str, Any]]]:

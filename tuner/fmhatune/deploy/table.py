@@ -1,20 +1,22 @@
 """An exported table as its users read it, and its rule for the shapes that were not tuned."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from fmhatune.catalog.families import ARCHS, current_family, families_of
+from fmhatune.catalog.families import ARCHS, built_in_families, current_family, families_of
 from fmhatune.catalog.space import complete, knobs_of
+from fmhatune.catalog.untuned import regime, stand_ins
 from fmhatune.errors import UsageError
 from fmhatune.estimate.forecast import FAR, Tuned, distance, forecast, kernel_costs
 from fmhatune.host.paths import followed
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
-from fmhatune_kernels.signature import Signature, cache_signature, first_signature, signature_from_json
+from fmhatune_kernels.signature import Signature, cache_signature, first_signature, signature_from_json, takes_cache
 
 FORMAT, VERSION = "fmhatune-configs", 2
 
@@ -29,11 +31,34 @@ class Choice(NamedTuple):
 
 
 class _Choices(NamedTuple):
+    """The tuned shapes of one spec and one regime, and the configs that serve them."""
+
     configs: list[Choice]
     default: Choice
     shapes: list[Tuned]
     winners: dict[Problem, Choice]
     kernels: tuple[KernelCost, ...] | None
+
+    def choose(self, problem: Problem, sms: int | None) -> Choice:
+        if problem in self.winners:
+            return self.winners[problem]
+        near = sorted(self.shapes, key=lambda shape: distance(problem, shape.problem))
+        if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]) or not self.configs[1:]:
+            return self.default
+        if self.kernels:
+            times = forecast(problem, near, self.kernels, sms)
+            return self.configs[times.index(min(times))]
+        safest = _safest(problem, near)
+        return self.winners[near[0].problem] if safest is None else self.configs[safest]
+
+    def distance(self, problem: Problem) -> float:
+        return min(distance(problem, shape.problem) for shape in self.shapes)
+
+
+class _SpecTable(NamedTuple):
+    configs: list[Choice]
+    winners: dict[Problem, Choice]
+    by_regime: dict[str, _Choices]
 
 
 def _safest(problem: Problem, near: list[Tuned]) -> int | None:
@@ -55,25 +80,31 @@ class Table:
     source_hash: str
     dsl_version: str
     cpu: str | None  # for which its kernels were built, if it has them
-    by_spec: dict[Spec, _Choices]
+    by_spec: dict[Spec, _SpecTable]
 
-    def choose(self, problem: Problem, sms: int | None = None) -> Choice | None:
-        """The config for a problem, or None if the table lacks its spec. `sms` is by default the estimate's count."""
-        if (choices := self.by_spec.get(problem.spec)) is None:
-            return None
-        if problem in choices.winners:
-            return choices.winners[problem]
-        near = sorted(choices.shapes, key=lambda shape: distance(problem, shape.problem))
-        if (
-            not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR])
-            or not choices.configs[1:]
-        ):
-            return choices.default
-        if choices.kernels:
-            times = forecast(problem, near, choices.kernels, sms)
-            return choices.configs[times.index(min(times))]
-        safest = _safest(problem, near)
-        return choices.winners[near[0].problem] if safest is None else choices.configs[safest]
+    def _serves(self, choice: Choice, spec: Spec, problem: Problem) -> bool:
+        """Whether the kernel of a choice for the spec takes the arguments of a call of the problem."""
+        if spec.cache or not problem.cache:
+            return True
+        if choice.library:
+            return takes_cache(choice.signature)
+        own = (family for family in built_in_families(self.arch) if family.name == generator_of(choice.config))
+        return any(takes_cache(family.arguments(spec)) for family in own)
+
+    def choose(self, problem: Problem, sms: int | None = None, alike_only: bool = False) -> Choice | None:
+        """The config for a problem, or None if the table has none that serves it.
+
+        It is chosen among the tuned shapes of the problem's regime. If there are none, and unless `alike_only` is set,
+        those of the nearest regime stand in. `sms` is by default the estimate's count.
+        """
+        tables = [(each, self.by_spec[each.spec]) for each in stand_ins(problem) if each.spec in self.by_spec]
+        alike = [(each, table.by_regime.get(regime(self.arch, self.family, each))) for each, table in tables]
+        others = [] if alike_only else [(each, one) for each, table in tables for one in table.by_regime.values()]
+        for each, choices in [*alike, *sorted(others, key=lambda pair: pair[1].distance(pair[0]))]:
+            for choice in [choices.choose(each, sms), *choices.configs] if choices else []:
+                if self._serves(choice, each.spec, problem):
+                    return choice
+        return None
 
     def choices(self) -> Iterable[Choice]:
         return (choice for choices in self.by_spec.values() for choice in choices.configs)
@@ -130,7 +161,7 @@ def _require_possible(table: "Table") -> None:
             raise UsageError(f"the export {table.path} has an impossible config: {fault}")
 
 
-def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choices:
+def _spec_table(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _SpecTable:
     spec = Spec(**table["spec"])
     configs = dict(enumerate(_choice(path, spec, entry) for entry in table["configs"]))
     shapes = [
@@ -139,9 +170,18 @@ def _choices(path: Path, export: dict[str, Any], table: dict[str, Any]) -> _Choi
     if not shapes or any(len(shape.speeds) != len(configs) or min(shape.speeds, default=0) < 0 for shape in shapes):
         raise ValueError("a table needs shapes, each with a speed for every config")
     winners = {shape.problem: configs[entry["config"]] for shape, entry in zip(shapes, table["shapes"], strict=True)}
-    knobs = [choice.config for choice in configs.values()]
-    kernels = kernel_costs(export["arch"], export["source_hash"], spec, knobs)
-    return _Choices(list(configs.values()), configs[table["default"]], shapes, winners, kernels)
+    default, by_regime = configs[table["default"]], defaultdict[str, list[Tuned]](list)
+    for shape in shapes:
+        by_regime[regime(export["arch"], export["family"], shape.problem)].append(shape)
+
+    def choices(alike: list[Tuned]) -> _Choices:
+        tried = [index for index in configs if len(by_regime) == 1 or any(shape.speeds[index] for shape in alike)]
+        own = [configs[index] for index in tried]
+        tuned = [Tuned(shape.problem, [shape.speeds[index] for index in tried]) for shape in alike]
+        kernels = kernel_costs(export["arch"], export["source_hash"], spec, [choice.config for choice in own])
+        return _Choices(own, default if default in own else own[0], tuned, winners, kernels)
+
+    return _SpecTable(list(configs.values()), winners, {name: choices(alike) for name, alike in by_regime.items()})
 
 
 def read_table(path: Path, content: bytes | None = None) -> Table:
@@ -153,7 +193,7 @@ def read_table(path: Path, content: bytes | None = None) -> Table:
         if export["version"] > VERSION:
             raise UsageError(f"{path} is an export of version {export['version']}, from a newer fmhatune: upgrade")
         about = (export[name] for name in ("arch", "gpu", "family", "source_hash", "dsl_version", "cpu"))
-        by_spec = {Spec(**table["spec"]): _choices(path, export, table) for table in export["tables"]}
+        by_spec = {Spec(**table["spec"]): _spec_table(path, export, table) for table in export["tables"]}
         table = Table(path, *about, by_spec)  # type: ignore[call-arg]
         _require_possible(table)
         return table
@@ -163,5 +203,5 @@ def read_table(path: Path, content: bytes | None = None) -> Table:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except KeyError as error:
         raise UsageError(f"the export {path} is damaged: it lacks {error}") from None
-    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+    except (ValueError, TypeError, ArithmeticError, IndexError, RecursionError) as error:
         raise UsageError(f"the export {path} is damaged: {error}") from None

@@ -81,7 +81,7 @@ def positional(signature: Signature, call: Call) -> list[Any]:
     def value(argument: Argument) -> Any:
         if argument.role == "unused":
             return None
-        return _with_regular_strides(call[argument.name]) if argument.aligned else call[argument.name]
+        return with_regular_strides(call[argument.name]) if argument.aligned else call[argument.name]
 
     return [value(argument) for argument in signature]
 
@@ -96,7 +96,7 @@ def _is_regular(tensor: torch.Tensor, stride: int) -> bool:
     return stride > 0 and stride * tensor.element_size() % TMA_ALIGNMENT == 0
 
 
-def _with_regular_strides(tensor: torch.Tensor) -> torch.Tensor:
+def with_regular_strides(tensor: torch.Tensor) -> torch.Tensor:
     """torch allows a dimension of size 1 any stride. TMA wants a multiple of 16 bytes even there."""
     if all(_is_regular(tensor, stride) for stride in tensor.stride()[:-1]):
         return tensor

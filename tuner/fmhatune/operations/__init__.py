@@ -1,10 +1,13 @@
 """The operations that kernels perform. Everything else in the tuner reaches one through `operation_of`."""
 
+from dataclasses import replace
+
 from fmhatune.operations.backward import BACKWARD
 from fmhatune.operations.cached import CACHED
 from fmhatune.operations.forward import FORWARD
-from fmhatune.operations.operation import Operation
+from fmhatune.operations.operation import Case, Operation
 from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.signature import Signature, takes_cache
 
 _OPERATIONS = {operation.name: operation for operation in (FORWARD, BACKWARD)}
 
@@ -14,6 +17,13 @@ _RIDGE = 200
 
 def operation_of(spec: Spec) -> Operation:
     return CACHED if spec.cache else _OPERATIONS[spec.operation]
+
+
+def further_cases(spec: Spec, signature: Signature) -> list[Case]:
+    """The hard cases of calls that are not the spec's, and that a kernel with this signature may be given."""
+    if spec.cache or spec.varlen or not takes_cache(signature):
+        return []
+    return CACHED.checks().hard_cases(replace(spec, cache=True))
 
 
 def flops_of(problem: Problem) -> int:

@@ -24,11 +24,12 @@ class LoadedKernel(NamedTuple):
 
 
 class Backend:
-    """Runs calls on GPUs. It also keeps the calls that were planned for it, as `runtime.planned` explains."""
+    """Runs calls on GPUs. It also keeps the calls that were planned for it, in `planned` and in `flexible`."""
 
     def __init__(self) -> None:
         self.by_layout: dict[tuple[Any, ...], Any] = {}
         self.latest: dict[tuple[Any, ...], Any] = {}
+        self.flexible: dict[tuple[Any, ...], Any] = {}
 
     def check(self, table: Exported) -> None:
         """Refuses a table that was made for another architecture, as early as that can be known."""

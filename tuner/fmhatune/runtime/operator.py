@@ -13,6 +13,7 @@ from fmhatune.operations.forward import arguments
 from fmhatune.operations.forward.arguments import Options
 from fmhatune.runtime import planned, sources
 from fmhatune.runtime.backend import current_backend
+from fmhatune.runtime.kvcache import CacheAttention, decoding_step
 from fmhatune.runtime.shortcuts import may_skip_dispatcher
 from fmhatune_kernels.declaration import checked_flag, checked_softcap, checked_window
 
@@ -30,6 +31,8 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options
     key = (*options, source, *vectors)
     if outputs := planned.repeat((q, k, v), list(vectors.values()), key):
         return outputs[:2]
+    if step := decoding_step(q, k, v, vectors, options, source):
+        return step
     operands = {"q": q, "k": k, "v": v}
     problem = arguments.problem_of(operands | vectors, options)
     scalars = arguments.scalars_of(problem, options.scale)
@@ -66,8 +69,11 @@ def _run(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options: O
     return torch.ops.fmhatune.attention(q, k, v, starts, *checked, source, vectors.get("sinks"))
 
 
-class Attention:
-    """Called like `attention`, with the kernels of one source. `varlen` is called like `attention_varlen`."""
+class Attention(CacheAttention):
+    """Called like `attention`, with the kernels of one source.
+
+    `varlen` is called like `attention_varlen`, and `with_kvcache` like `attention_with_kvcache`.
+    """
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -141,6 +147,7 @@ class Attention:
 
 attention = Attention("").__call__
 attention_varlen = Attention("").varlen
+attention_with_kvcache = Attention("").with_kvcache
 
 
 def load(path: str | os.PathLike[str]) -> Attention:

@@ -63,7 +63,8 @@ def repeat(operands: Tensors, vectors: Tensors, key: tuple[Any, ...]) -> list[Te
 
 def _plan(kernel: LoadedKernel, call: Call, operands: Sequence[str], vectors: Sequence[str]) -> _PlannedCall:
     fresh = (*with_role(kernel.signature, "output"), *with_role(kernel.signature, "workspace"))
-    constants = with_role(kernel.signature, "scalar", "unused")
+    left_out = (each for each in with_role(kernel.signature, "input") if each.name not in (*operands, *vectors))
+    constants = (*with_role(kernel.signature, "scalar", "unused"), *left_out)
     order = [*operands, *vectors, *(argument.name for argument in (*fresh, *constants))]
 
     def placeholder(tensor: Tensor) -> Callable[[], Tensor]:
@@ -80,7 +81,7 @@ def _plan(kernel: LoadedKernel, call: Call, operands: Sequence[str], vectors: Se
     )
 
 
-def _readable(operand: Tensor) -> Tensor:
+def readable(operand: Tensor) -> Tensor:
     """The operand, or a copy if TMA cannot read it where it is."""
     return operand.detach() if tma_can_read(operand) else operand.detach().clone(memory_format=torch.contiguous_format)
 
@@ -100,8 +101,8 @@ def launch(
     """
     backend, given = current_backend(), list(operands.values())
     kernel = backend.load(source_named(source), given[0].device, problem)
-    readable = {name: _readable(operand) for name, operand in operands.items()}
-    call = completed(kernel.signature, {**readable, **vectors, **scalars}, kernel.sm_count)
+    in_reach = {name: readable(operand) for name, operand in operands.items()}
+    call = completed(kernel.signature, {**in_reach, **vectors, **scalars}, kernel.sm_count)
     if not settle_if_empty(call):
         arguments = positional(kernel.signature, call)
         kernel.entry_point(*arguments)

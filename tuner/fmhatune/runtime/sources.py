@@ -14,8 +14,9 @@ from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
 from fmhatune.build.provider import open_provider
 from fmhatune.catalog.families import current_family, families_of
-from fmhatune.catalog.space import complete
-from fmhatune.deploy.table import Choice, Table, read_table
+from fmhatune.catalog.space import complete, is_legal
+from fmhatune.catalog.untuned import suggestion
+from fmhatune.deploy.table import Table, read_table
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.host.paths import shipped
@@ -74,16 +75,17 @@ def _shipped_tables() -> list[Table]:
 
 
 class Shipped(Source):
-    """Takes what was measured on this card, or else on another of its architecture, or else the default."""
+    """Takes what was measured on this card, or else on another of its architecture, or else what suits the shape."""
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         tables = [table for table in _shipped_tables() if table.gpu and table.arch == arch]
-        choices = (table.choose(problem, sms) for table in sorted(tables, key=lambda table: table.gpu != gpu))
+        tables.sort(key=lambda table: table.gpu != gpu)
+        choices = (table.choose(problem, sms, alike_only=True) for table in tables)
         for choice in filter(None, choices):
             # After an edit to the kernels a table's speeds are stale, but its configs are still the best guess.
             with contextlib.suppress(UsageError):
                 return complete(families_of(arch), problem.spec, choice.config)
-        return {}
+        return suggestion(families_of(arch), problem)
 
 
 class Exported(Source):
@@ -124,11 +126,17 @@ class Exported(Source):
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
         self.check(arch, gpu)
-        return choice.config if (choice := self.table.choose(problem, sms)) else {}
+        choice = self.table.choose(problem, sms, alike_only=not self.table.cpu)
+        # A config that was tuned for another spec may not be legal for this one.
+        if choice and (problem.spec in self.table.by_spec or is_legal(families_of(arch), problem.spec, choice.config)):
+            return choice.config
+        return suggestion(families_of(arch), problem)
 
     def _carried(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> Library:
         self.check(arch, gpu)
-        choice: Choice | None = self.table.choose(problem, sms)
+        choice = self.table.choose(problem, sms, alike_only=True)
+        if not choice and (choice := self.table.choose(problem, sms)):
+            self._warn_once(f"was tuned on no such shape as a call of {problem.spec} has, so that call may be slow")
         if not (choice and choice.library):
             advice = "tune such a problem, and export again"
             raise UsageError(f"{self.table.path} has no kernel for {problem.spec}: {advice}")

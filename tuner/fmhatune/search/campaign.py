@@ -110,6 +110,7 @@ class Campaign:
         return next((study for study in earlier if self.store.history(study)), new)
 
     def _search(self, context: TuningContext, problem: Problem, spaces: Sequence[Space], watch: Watch) -> Outcome:
+        spaces = context.provider.suited(context.arch, problem, spaces)
         first, *rivals = (Search(context, self.store, self._study(context, problem, s), s, self.seed) for s in spaces)
         return first.run(self.budget, watch, rivals=rivals)
 

@@ -111,6 +111,7 @@ def make_call(case: Case, device: torch.device) -> dict[str, Any]:
     if problem.kv_dtype:
         call |= _scales(problem, case.extreme, generator)
         call |= {name: stored(call[name], call[f"{name}_scale"]) for name in head_sizes if not case.blank}
+        call |= {"has_k_scale": 1, "has_v_scale": 1, "k_scale_number": 1.0, "v_scale_number": 1.0}
     call["lengths"] = (keys - (queries if problem.varlen and case.appended else case.appended)).contiguous()
     call |= {name: _pool(call[name], call["lengths"], table, case) for name in head_sizes}
     if case.appended:

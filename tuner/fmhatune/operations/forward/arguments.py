@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fmhatune.launch.call import Call
-from fmhatune_kernels.declaration import checked_flag
+from fmhatune_kernels.declaration import MAX_LENGTH, checked_flag
 from fmhatune_kernels.problem import Problem
 
-_DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _NO_BACKWARD = "an input needs gradients, and there is no backward pass: call it under torch.no_grad()"
 _NOT_YET = {
     "dropout": "dropout",
@@ -44,7 +44,8 @@ def refuse(others: dict[str, Any]) -> None:
         if name not in _NOT_YET:
             raise ValueError(f"there is no argument {name!r}")
         if value is not None and not (isinstance(value, Real) and value == 0):
-            raise ValueError(f"{_NOT_YET[name]} is not supported ({name})")
+            advice = " here: call attention_with_kvcache" if name.endswith("_table") else ""
+            raise ValueError(f"{_NOT_YET[name]} is not supported ({name}){advice}")
 
 
 def require_tensors(q: Any, k: Any, v: Any, packed: bool = False) -> None:
@@ -80,6 +81,19 @@ def checked_sinks(sinks: Any, q: torch.Tensor) -> torch.Tensor:
     return sinks.detach().float().contiguous()
 
 
+def require_out(out: Any, q: torch.Tensor, v: torch.Tensor) -> None:
+    shape = (*q.shape[:-1], v.shape[-1])
+    if not (isinstance(out, torch.Tensor) and (out.shape, out.dtype, out.device) == (shape, q.dtype, q.device)):
+        raise ValueError(f"out must be a tensor of {shape}, with the type and the device of q")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out cannot be a tensor that needs gradients")
+
+
+def count_prompts(sequences: int, total: int, longest: int) -> int:
+    """How many sequences of a packed batch have `longest` queries, if the others have one and they make up `total`."""
+    return min(max(math.ceil((total - sequences) / max(longest - 1, 1)), 0), sequences)
+
+
 def checked_scale(scale: Any) -> float | None:
     if scale is None:
         return None
@@ -101,7 +115,7 @@ def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
     A size of 0 counts as 1, so that all the rest is still checked.
     """
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
-    if q.dtype not in _DTYPE_NAMES or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in DTYPE_NAMES or not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must be all bfloat16 or all float16, not {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}")
@@ -110,23 +124,29 @@ def problem_of(inputs: Mapping[str, torch.Tensor], options: Options) -> Problem:
         raise ValueError(f"the shapes do not agree: q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}")
     causal = checked_flag("causal", options.causal)
     checked_scale(options.scale)
+    decodes = None
     if options.packing:
         # These only choose a config, so they are held to what the tensors allow.
         batch, max_q, max_k = options.packing
         seq, seq_k = min(seq, max_q), min(seq_k, max_k)
-        batch = min(batch, math.ceil(2 * q.shape[1] / max(seq, seq_k, 1)), 2**16)
+        prompts = count_prompts(batch, q.shape[1], seq)
+        if k.shape[1] >= 2 * q.shape[1] and prompts < batch <= MAX_LENGTH // max(seq, seq_k, 2**13):
+            decodes = batch - prompts
+        else:
+            batch = min(batch, math.ceil(2 * q.shape[1] / max(seq, seq_k, 1)), 2**16)
     window: Any = options.window
     return Problem(
         **head_fields(inputs),
         seq=max(seq, 1),
         seq_k=max(seq_k, 1),
         batch=max(batch, 1),
-        dtype=_DTYPE_NAMES[q.dtype],
+        dtype=DTYPE_NAMES[q.dtype],
         causal=causal,
         lse=bool(options.lse),
         window=window,
         softcap=options.softcap,
         varlen=bool(options.packing),
+        decodes=decodes,
     )
 
 
@@ -144,10 +164,11 @@ def scalars_of(problem: Problem, scale: float | None) -> dict[str, Any]:
 
 def settle_if_empty(call: Call) -> bool:
     """Writes the outputs of a call with no query, no key or no sequence, which needs no launch. True if it did."""
-    no_sequence = "starts_q" in call and len(call["starts_q"]) == 1
-    if empty := no_sequence or not (call["q"].numel() and call["k"].numel()):
+    no_sequence = (call.get("packed") or call.get("starts_k") is not None) and len(call["starts_q"]) == 1
+    no_page = call.get("paged") and not call["page_table"].numel()
+    if empty := no_sequence or no_page or not (call["q"].numel() and call["k"].numel()):
         call["o"].zero_()
         call["lse"].fill_(-math.inf)
         if "sinks" in call and call["store_lse"]:
             call["lse"].copy_(call["sinks"][:, None])
-    return empty
+    return bool(empty)
