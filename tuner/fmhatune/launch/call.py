@@ -56,6 +56,11 @@ def is_wanted(tensor: Argument, call: Call) -> bool:
     return tensor.condition is None or bool(call.get(tensor.condition))
 
 
+def placeholder_shape(untouched: Argument) -> tuple[int, ...]:
+    """A shape with no elements. A plan keeps its placeholders, and they must hold no memory of a CUDA graph's pool."""
+    return tuple(size if isinstance(size, int) else 0 for size in untouched.shape)
+
+
 def completed(
     signature: Signature, call: Call, device_sm_count: int, allocate: Allocate | None = None
 ) -> dict[str, Any]:
@@ -69,8 +74,7 @@ def completed(
         if argument.condition:
             whole.setdefault(argument.condition, 0)
         if argument.name not in whole:
-            least = tuple(size if isinstance(size, int) else 1 for size in argument.shape)
-            shape = shape_of(argument, signature, whole) if is_wanted(argument, call) else least
+            shape = shape_of(argument, signature, whole) if is_wanted(argument, call) else placeholder_shape(argument)
             whole[argument.name] = allocate(shape, dtype=DTYPES[argument.dtype])
     return whole
 

@@ -4,14 +4,14 @@
 a class of sizes does the same work: it looks the plan up, allocates its outputs, and launches.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmhatune.launch.call import DTYPES, TMA_ALIGNMENT, Call, is_wanted, with_regular_strides
+from fmhatune.launch.call import DTYPES, TMA_ALIGNMENT, Call, is_wanted, placeholder_shape, with_regular_strides
 from fmhatune.runtime import shortcuts
 from fmhatune.runtime.backend import LoadedKernel
 from fmhatune.runtime.planned import readable
@@ -47,15 +47,13 @@ class FlexiblePlan:
             if argument.role == "unused":
                 self._constants[argument.name] = None
             elif not is_wanted(argument, self._constants):
-                self._constants[argument.name] = self._empty(
-                    argument, [n if isinstance(n, int) else 1 for n in argument.shape]
-                )
+                self._constants[argument.name] = self._empty(argument, placeholder_shape(argument))
             elif all(isinstance(size, int) or size in self._constants for size in argument.shape):
                 self._fixed.append((argument.name, shortcuts.allocator(self._allocate(argument, first))))
             else:
                 self._varying.append(argument)
 
-    def _empty(self, argument: Argument, shape: list[int]) -> Tensor:
+    def _empty(self, argument: Argument, shape: Sequence[int]) -> Tensor:
         return torch.empty(shape, dtype=DTYPES[argument.dtype], device=self._device)
 
     def _allocate(self, argument: Argument, call: Call) -> Tensor:
