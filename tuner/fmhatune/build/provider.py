@@ -92,9 +92,10 @@ class KernelProvider(ABC):
         return [*(replace(space, centre={**space.centre, **knobs}) for space in first), *rest]
 
     def complete_for(self, arch: str, problem: Problem, given: Mapping[str, object]) -> Config:
-        """As `complete`, where the default is the one for this shape."""
-        spaces = self.spaces(arch, problem.spec, pin(given), None)
-        return self.suited(arch, problem, spaces[:1] if given else spaces)[0].default
+        """As `complete`, but with no knobs given it is the variant that suits this shape."""
+        if given:
+            return self.complete(arch, problem.spec, given)
+        return self.suited(arch, problem, self.spaces(arch, problem.spec, {}, None))[0].default
 
 
 def open_provider(
