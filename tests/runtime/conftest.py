@@ -12,23 +12,45 @@ def emulated_card():
         yield
 
 
-@pytest.fixture(scope="session")
-def gpu_table(tmp_path_factory, bundle_flags):
+def deployed(folder, bundle_flags, workload):
     """The whole way, on a real card: from a model's config to a table with its kernels."""
-    folder = tmp_path_factory.mktemp("deployed")
     (folder / "config.json").write_text('{"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 512}')
     common = [*map(str, bundle_flags), "--db", str(folder / "results.db")]
     tuning = ["fmha", "--model", str(folder / "config.json"), "--trials", "2", "--timing", "rested", *common]
-    (folder / "mix.csv").write_text("seq,varlen\n1k,false\n4k,false\n1k,true\n")
+    (folder / "mix.csv").write_text(workload)
     assert run([*tuning, "--workload", str(folder / "mix.csv")]) == 0
     assert run(["export", "--with-kernels", "--out", str(folder / "table.json"), *common]) == 0
     return folder / "table.json"
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.dsl), pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    """A device, and the table that serves causal bf16 attention at hd 64 on it. None is the shipped tables."""
+@pytest.fixture(scope="session")
+def gpu_table(tmp_path_factory, bundle_flags):
+    return deployed(tmp_path_factory.mktemp("deployed"), bundle_flags, "seq,varlen\n1k,false\n4k,false\n1k,true\n")
+
+
+@pytest.fixture(scope="session")
+def gpu_cache_table(tmp_path_factory, bundle_flags):
+    workload = "seq,seq_k,batch,page_size\n1,1k,8,16\n256,256,2,16\n"
+    return deployed(tmp_path_factory.mktemp("deployed"), bundle_flags, workload)
+
+
+PLACES = [pytest.param("cpu", marks=pytest.mark.dsl), pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def place_with(request, table):
     if request.param == "cuda":
-        return SimpleNamespace(device="cuda", table=request.getfixturevalue("gpu_table"))
+        return SimpleNamespace(device="cuda", table=request.getfixturevalue(table))
     request.getfixturevalue("emulated_card")
     return SimpleNamespace(device="cpu", table=None)
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    """A device, and the table that serves causal bf16 attention at hd 64 on it. None is the shipped tables."""
+    return place_with(request, "gpu_table")
+
+
+@pytest.fixture(params=PLACES)
+def cache_place(request):
+    """Likewise, with a table that has only kernels for a cache."""
+    return place_with(request, "gpu_cache_table")

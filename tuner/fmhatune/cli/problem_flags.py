@@ -79,7 +79,7 @@ class Shape:
         if declared.is_size:
             return parsing.sizes(_flag(name), typed)
         value = parsing.window(_flag(name), typed) if declared.kind == "window" else typed
-        value = cells.choice(name, value) if declared.kind == "choice" else value
+        value = cells.choice(name, typed) if declared.kind == "choice" else value
         try:
             return [declared.checked(name, value, bool(self.typed.get("causal")))]
         except ValueError as error:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmhatune.runtime.hugging_face import paged
+from fmhatune.runtime.hugging_face.decoding import attend_in_step
+from fmhatune.runtime.hugging_face.kernels import IMPLEMENTATIONS
 from fmhatune.runtime.hugging_face.layout import layout_of
 from fmhatune.runtime.hugging_face.masks import Description, Mask, is_static
 from fmhatune.runtime.hugging_face.refusals import Refusal
-from fmhatune.runtime.operator import Attention
-
-IMPLEMENTATIONS: dict[str, Attention] = {}  # By their names in Transformers, since an operator takes no objects.
 
 # Models hand attention whatever keywords they were called with. These are known to leave its result alone.
 _HARMLESS = frozenset(
@@ -23,7 +23,6 @@ _HARMLESS = frozenset(
 _UNSUPPORTED = {
     "position_bias": "a position bias",
     "head_mask": "a head mask",
-    "cache": "a paged cache",
     "indices": "a sparse selection of keys",
     "block_indices": "a sparse selection of keys",
 }
@@ -35,7 +34,7 @@ def _check_keywords(dropout: float, output_attentions: bool | None, others: dict
     if output_attentions:
         raise ValueError("output_attentions needs the matrix of probabilities, which the kernels never store")
     for name, value in others.items():
-        if value is None or name in _HARMLESS:
+        if value is None or name in _HARMLESS or (name in paged.KEYWORDS and "write_index" in others):
             continue
         if name in _UNSUPPORTED:
             raise ValueError(f"it needs {_UNSUPPORTED[name]} ({name})")
@@ -81,20 +80,18 @@ def _attend(
     first_query: Tensor | None,
 ) -> Tensor:
     """Attention under the `Description` that the last five arguments make up. A query that is left out gives 0."""
-    attention = IMPLEMENTATIONS[name]
+    kernels = IMPLEMENTATIONS[name]
     mask = Description(causal, (window[0], window[1]) if window else None, spans, real, first_query)
     layout = layout_of(mask, documents, (q.shape[0], q.shape[1], k.shape[1]), q.device)
     options: dict[str, Any] = {"causal": layout.causal, "window": layout.window}
     options |= {"scale": scale, "softcap": softcap, "sinks": sinks}
     if layout.packed is None:
-        o: Tensor = attention(q, k[:, layout.keys], v[:, layout.keys], **options)
+        o: Tensor = kernels.dense(q, k[:, layout.keys], v[:, layout.keys], options)
         return o
     queries, keys = layout.packed
     tensors = q[queries.places], k[keys.places], v[keys.places]
     o = _new_output(q, v).zero_()
-    o[queries.places] = attention.varlen(
-        *tensors, queries.starts, keys.starts, queries.longest, keys.longest, **options
-    )
+    o[queries.places] = kernels.packed(tensors, (queries.starts, keys.starts), (queries.longest, keys.longest), options)
     return o
 
 
@@ -144,14 +141,26 @@ def forward(
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     try:
         _check_keywords(dropout, output_attentions, others)
+        if "write_index" in others:  # continuous batching
+            if attention_mask is not None:
+                raise ValueError("it makes a mask of its own for continuous batching")
+            options |= {"causal": True, "window": paged.window_of(module, sliding_window)}
+            batch = {**others, "cu_seq_lens_q": cu_seq_lens_q, "cu_seq_lens_k": cu_seq_lens_k}
+            return paged.attend_paged(name, module, q[0], k[0], v[0], batch, options).unsqueeze(0), None
         mask = _description(attention_mask, q, k, bool(causal), sliding_window)
         documents = _documents(cu_seq_lens_q, cu_seq_lens_k)
+        if mask.step is not None:
+            if documents is not None:
+                raise ValueError("cu_seq_lens_q and cu_seq_lens_k cannot go with earlier keys in a cache")
+            options |= {"causal": mask.causal, "window": mask.window}
+            return attend_in_step(name, q, k, v, mask.step, options), None
     except ValueError as error:
         raise Refusal(str(error)) from None
     opaque = torch.compiler.is_compiling() and not is_static(mask, documents)
     if opaque and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise Refusal("a compiled model with this mask has no backward pass: call it under torch.no_grad()")
     attend = _attend_opaquely if opaque else _attend_or_refuse
-    return attend(name, q, k, v, scaling, softcap, s_aux, documents, *mask), None
+    return attend(name, q, k, v, scaling, softcap, s_aux, documents, *mask[:-1]), None

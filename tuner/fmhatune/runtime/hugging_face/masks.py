@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from fmhatune.runtime.hugging_face.decoding import Step, step_seeing
+from fmhatune.runtime.hugging_face.kernels import Kernels
 from fmhatune.runtime.hugging_face.refusals import OwnAttention
 from fmhatune_kernels.problem import Window
 
@@ -25,7 +27,7 @@ _LAYOUT_QUESTIONS = re.compile(r"_?(is|has)_\w+|stride|element_size|storage_offs
 
 
 class Description(NamedTuple):
-    """Which keys each query sees. Its tensors are on the CPU.
+    """Which keys each query sees. Its tensors are on the CPU, unless it has a `step`, which then says it all.
 
     With `spans`, `causal` and `window` are only what the model seemed to ask for, and so the kernel to try first.
     """
@@ -35,11 +37,12 @@ class Description(NamedTuple):
     spans: Tensor | None = None  # (2, batch, queries): the first key seen, or -1 if there are gaps, and how many
     real: Tensor | None = None  # (batch, keys): 1 for a token, 0 for padding, -1 past the end of the user's mask
     first_query: Tensor | None = None  # the key at the first query's position, if the last query's is not the last key
+    step: Step | None = None
 
 
 def is_static(mask: Description, documents: Tensor | None) -> bool:
     """Whether causality and the window say it all, so that no tensor's values need to be read."""
-    return mask.spans is None and mask.real is None and mask.first_query is None and documents is None
+    return all(part is None for part in (mask.spans, mask.real, mask.first_query, mask.step, documents))
 
 
 class Mask(Tensor):
@@ -87,11 +90,11 @@ def _slice(mask: Mask, index: Any) -> Mask:
     takes_the_last = len(parts) == 4 and parts[2] is not Ellipsis and parts[2].stop is None and parts[2].step is None
     if not takes_the_last or shape != (batch, 1, shape[2], keys):
         raise OwnAttention("it cuts the mask itself")
-    causal, window, spans, real, first_query = mask.description
+    causal, window, spans, real, first_query, step = mask.description
     dropped = queries - shape[2]
     spans = None if spans is None else spans[..., dropped:]
     first_query = None if first_query is None else first_query + dropped
-    return _carrying(Description(causal, window, spans, real, first_query), shape, mask.device)
+    return _carrying(Description(causal, window, spans, real, first_query, step), shape, mask.device)
 
 
 def _made_alike(one: Any, other: Any) -> bool:
@@ -122,14 +125,19 @@ def _spans(seen: Tensor) -> Tensor:
     return torch.stack([torch.where(runs > 1, -1, first), seen.sum(-1)])
 
 
+def _seen(function: MaskFunction, batch: int, queries: int, keys: int, q_offset: Any, **options: Any) -> Tensor:
+    """The (batch, queries, keys) booleans that Transformers would give SDPA."""
+    seen: Tensor = masking_utils.sdpa_mask(
+        batch, queries, keys, q_offset, mask_function=function, allow_is_causal_skip=False, **options
+    )
+    return seen[:, 0]
+
+
 def evaluate(function: MaskFunction, batch: int, queries: int, keys: int, q_offset: Any, **options: Any) -> Tensor:
     """The spans of any mask function. It is evaluated as for SDPA, but for a bounded number of queries at a time."""
 
     def part(first: int, rows: int) -> Tensor:
-        seen = masking_utils.sdpa_mask(
-            batch, rows, keys, q_offset + first, mask_function=function, allow_is_causal_skip=False, **options
-        )
-        return _spans(seen[:, 0])
+        return _spans(_seen(function, batch, rows, keys, q_offset + first, **options))
 
     if torch.compiler.is_compiling():  # The compiler fuses the matrix away, and a loop would fix its lengths.
         return part(0, queries)
@@ -148,25 +156,43 @@ def make_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     device: Any = None,
+    kernels: Kernels | None = None,
     **others: Any,
 ) -> Mask:
-    """What Transformers calls to build a mask. A static cache gives `q_offset` as a tensor, and changes it in place."""
+    """What Transformers calls to build a mask. A static cache gives `q_offset` as a tensor, and changes it in place.
+
+    The mask of a step over a cache stays on the device, if the `kernels` can take it.
+    """
     causal = "allow_is_bidirectional_skip" not in others
     window = None
     if local_size:
         window = (local_size - 1, 0) if causal else (local_size, local_size)  # A causal window counts the query's key.
 
+    shape, standard = (batch_size, 1, q_length, kv_length), _is_standard(mask_function, causal, local_size)
+    options = {"kv_offset": kv_offset, "use_vmap": use_vmap, "device": device}
+    static_cache = isinstance(q_offset, Tensor)
+    shifted = static_cache or (q_offset - kv_offset != kv_length - q_length and (causal or window or not standard))
+    # A mask of padding that is too short is left to `layout`, which refuses it.
+    covered = static_cache or attention_mask is None or attention_mask.shape[1] >= q_offset + q_length
+    if kernels is not None and kv_length > q_length and covered and kernels.takes_a_cache(causal, window):
+        step = None
+        if static_cache and standard and causal and attention_mask is None:
+            step = Step((q_offset - kv_offset + q_length).int().repeat(batch_size))
+        elif q_length == 1 and (shifted or not standard or attention_mask is not None):
+            seen = _seen(mask_function, batch_size, 1, kv_length, q_offset, attention_mask=attention_mask, **options)
+            step = step_seeing(seen[:, 0])
+        if step is not None:
+            return _carrying(Description(causal, window, step=step), shape, device)
+
     spans = real = first_query = None
-    if not _is_standard(mask_function, causal, local_size):
-        options = {"kv_offset": kv_offset, "use_vmap": use_vmap, "device": device}
+    if not standard:
         spans = evaluate(mask_function, batch_size, q_length, kv_length, q_offset, **options).cpu()
     if attention_mask is not None:
         # It keeps one shape while a static cache fills, so that one compiled graph serves every step.
         given = attention_mask[:, kv_offset : kv_offset + kv_length].bool().to(torch.int8)
         real = torch.nn.functional.pad(given, (0, kv_length - given.shape[1]), value=-1).cpu()
-    if isinstance(q_offset, Tensor):
+    if static_cache:
         first_query = (q_offset - kv_offset).cpu()
-    elif q_offset - kv_offset != kv_length - q_length and (causal or window or spans is not None):
+    elif shifted:
         first_query = torch.full((), q_offset - kv_offset, device=device).cpu()
-    description = Description(causal, window, spans, real, first_query)
-    return _carrying(description, (batch_size, 1, q_length, kv_length), device)
+    return _carrying(Description(causal, window, spans, real, first_query), shape, device)

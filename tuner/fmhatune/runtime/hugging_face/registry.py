@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from fmhatune.runtime.hugging_face.forward import IMPLEMENTATIONS, forward
-from fmhatune.runtime.hugging_face.masks import make_mask
+from fmhatune.runtime.hugging_face.forward import forward
+from fmhatune.runtime.hugging_face.kernels import IMPLEMENTATIONS, Kernels
 from fmhatune.runtime.hugging_face.refusals import OwnAttention
-from fmhatune.runtime.operator import Attention
 
 
 def _no_attention_class(*_: Any, **__: Any) -> NoReturn:
@@ -38,9 +37,9 @@ def _refuse_own_attention_classes() -> None:
     PreTrainedModel.get_correct_attn_implementation = checked
 
 
-def register(name: str, attention: Attention, mask_maker: Callable[..., Any] = make_mask) -> None:
-    """Has every model that is loaded with `attn_implementation=name` call `attention`."""
-    IMPLEMENTATIONS[name] = attention
+def register(name: str, kernels: Kernels, mask_maker: Callable[..., Any]) -> None:
+    """Has every model that is loaded with `attn_implementation=name` call the kernels."""
+    IMPLEMENTATIONS[name] = kernels
     AttentionInterface.register(name, partial(forward, name))
     AttentionMaskInterface.register(name, mask_maker)
     _refuse_own_attention_classes()
