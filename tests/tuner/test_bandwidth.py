@@ -1,5 +1,8 @@
 """Memory-bound results are given in GB/s, beside the card's measured read bandwidth. The card is a stand-in."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -21,6 +24,9 @@ def test_gb_per_s_reaches_every_reader(tune):
     assert [peer["gb_per_s"] for peer in found["peers"]] == [pytest.approx(BYTES / 110e3), None]
     assert tune(f"best {DECODE} --json").json["share_of_bandwidth"] == best["share_of_bandwidth"]
     assert fmhatune.results()["gb_per_s"].max() == rate
+    assert tune("export --out table.json").status == 0
+    export = json.loads(Path("table.json").read_text())
+    assert export["results"][0]["gb_per_s"] == export["tables"][0]["shapes"][0]["gb_per_s"] == rate
     assert "of the card's measured 3000 GB/s" in tune(f"fmha {DECODE} --trials 2").out
 
 

@@ -21,7 +21,7 @@ from fmhatune.deploy.cover import Regrets, cover, regrets, untuned
 from fmhatune.deploy.table import FORMAT, read_table
 from fmhatune.errors import UsageError
 from fmhatune.host.paths import followed, replacing, require_writable
-from fmhatune.records import BANDWIDTH, Result, Study, Variant, config_key
+from fmhatune.records import Result, Study, Variant, config_key
 from fmhatune.store.browse import studies
 from fmhatune.store.choose import rivals_among
 from fmhatune.store.listing import Passed, passed
@@ -69,8 +69,10 @@ def _table(best: Sequence[Result], trials: Mapping[Study, list[Passed]], most_es
         shape = served[result.study.problem]
         regret, index = min((shape.get(key, math.inf), index) for index, key in enumerate(keys))
         of_best = [round(1 / shape[key], 4) if key in shape else None for key in keys]
-        speed = {"tflops": result.tflops and result.tflops / regret, "of_best": of_best}
-        entries.append({"problem": result.study.problem.to_json(), "config": index, **speed})
+        rates = {
+            name: rate and rate / regret for name, rate in (("tflops", result.tflops), ("gb_per_s", result.gb_per_s))
+        }
+        entries.append({"problem": result.study.problem.to_json(), "config": index, **rates, "of_best": of_best})
     chosen = [{"config": json.loads(key), "kernel": None} for key in keys]
     return {"spec": first.problem.spec.to_json(), "configs": chosen, "default": 0, "shapes": entries}
 
@@ -109,9 +111,7 @@ def document(store: Store, best: Sequence[Result]) -> dict[str, Any]:
         "evidence": first.evidence,
         "note": None if first.evidence == "measured" else _ESTIMATES,
         "tables": tables,
-        "results": [
-            {name: value for name, value in result.to_json().items() if name not in BANDWIDTH} for result in best
-        ],
+        "results": [result.to_json() for result in best],
     }
 
 
