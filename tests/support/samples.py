@@ -5,8 +5,8 @@ import random
 from functools import cache
 from pathlib import Path
 
-from fmhatune.catalog.families import family_of
-from fmhatune.catalog.space import Space
+from fmhatune.catalog.families import families_of, family_of
+from fmhatune.catalog.space import Space, generators_for
 from fmhatune.records import Variant
 from fmhatune_kernels.problem import DTYPES, HEAD_SIZES, Spec
 
@@ -53,6 +53,13 @@ def with_extras(arch):
         Spec(104, "bf16", True, varlen=True, sinks=True, hd_v=40): {"rescale": "lazy", "tile_n": 64},
     }
     return [Variant(arch, spec, {**family_of(arch).default(spec), **knobs}) for spec, knobs in changes.items()]
+
+
+def for_a_cache(arch):
+    """The default of each family that can read the cache of the small Llamas in the tests of Transformers."""
+    spec = Spec(64, "bf16", True, cache=True)
+    families = [family_of(arch, generator) for generator in generators_for(families_of(arch), spec)]
+    return [Variant(arch, spec, family.default(spec)) for family in families]
 
 
 @cache
