@@ -21,7 +21,6 @@ import transformers
 from torch import Tensor
 
 from fmhatune.operations.forward.arguments import head_fields
-from fmhatune.runtime.hugging_face.kernels import Kernels
 from fmhatune.runtime.hugging_face.masks import Description, Mask, evaluate, make_mask
 from fmhatune.runtime.hugging_face.refusals import OwnAttention, Refusal
 from fmhatune.runtime.hugging_face.registry import register
@@ -59,7 +58,7 @@ class _Recorder(Attention):
 
 def _mask_of_a_long_text(**request: Any) -> Mask:
     """A few tokens do not show a window's width. So a model's own mask function is asked about two distant queries."""
-    mask = make_mask(**request)
+    mask = make_mask(**request | {"kernels": None})  # The recorder takes no cache.
     if mask.description is None or mask.description.spans is None:
         return mask
     try:
@@ -166,7 +165,7 @@ def knows(model_type: str) -> bool:
 def trace(values: dict[str, Any]) -> Reading:
     """Each kind of attention call in one forward pass."""
     recorder, model = _Recorder(), None
-    register(_IMPLEMENTATION, Kernels(recorder), _mask_of_a_long_text)
+    register(_IMPLEMENTATION, recorder, _mask_of_a_long_text)
     with _offline_and_quiet():
         try:
             config = _config(values)

@@ -6,12 +6,10 @@ continuous batching.
 """
 
 import os
-from functools import partial
 from pathlib import Path
 
 from fmhatune.deploy.table import read_table
 from fmhatune.errors import require_extra
-from fmhatune.runtime.hugging_face.kernels import Kernels
 from fmhatune.runtime.operator import Attention, load
 
 
@@ -19,9 +17,10 @@ def register_transformers(table: str | os.PathLike[str] | None = None, name: str
     """After this, a model loaded with `attn_implementation=name` runs the table's kernels, or else the shipped ones."""
     require_extra("transformers", "transformers")
     from fmhatune.runtime.hugging_face.batching import offer_continuous_batching
-    from fmhatune.runtime.hugging_face.masks import make_mask
     from fmhatune.runtime.hugging_face.registry import register
 
-    kernels = Kernels(Attention("")) if table is None else Kernels(load(table), read_table(Path(table)))
-    register(name, kernels, partial(make_mask, kernels=kernels))
+    if table is None:
+        register(name, Attention(""))
+    else:
+        register(name, load(table), table=read_table(Path(table)))
     offer_continuous_batching(name)

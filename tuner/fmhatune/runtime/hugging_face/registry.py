@@ -7,9 +7,12 @@ from typing import Any, NoReturn
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from fmhatune.deploy.table import Table
 from fmhatune.runtime.hugging_face.forward import forward
 from fmhatune.runtime.hugging_face.kernels import IMPLEMENTATIONS, Kernels
+from fmhatune.runtime.hugging_face.masks import make_mask
 from fmhatune.runtime.hugging_face.refusals import OwnAttention
+from fmhatune.runtime.operator import Attention
 
 
 def _no_attention_class(*_: Any, **__: Any) -> NoReturn:
@@ -37,9 +40,11 @@ def _refuse_own_attention_classes() -> None:
     PreTrainedModel.get_correct_attn_implementation = checked
 
 
-def register(name: str, kernels: Kernels, mask_maker: Callable[..., Any]) -> None:
-    """Has every model that is loaded with `attn_implementation=name` call the kernels."""
-    IMPLEMENTATIONS[name] = kernels
+def register(
+    name: str, attention: Attention, mask_maker: Callable[..., Any] = make_mask, table: Table | None = None
+) -> None:
+    """Has every model that is loaded with `attn_implementation=name` call `attention`, whose `table` that is."""
+    IMPLEMENTATIONS[name] = kernels = Kernels(attention, table)
     AttentionInterface.register(name, partial(forward, name))
-    AttentionMaskInterface.register(name, mask_maker)
+    AttentionMaskInterface.register(name, partial(mask_maker, kernels=kernels))
     _refuse_own_attention_classes()
