@@ -33,9 +33,10 @@ def _blank_call(problem: Problem, signature: Signature, machine: clock.Machine) 
 
 def _time(launches: Sequence[tuple[emulator.Launch, Path]], machine: clock.Machine) -> list[clock.Timing]:
     """Times a call's launches in turn. Each comes with the folder of its object file."""
-    timings = []
+    timings: list[clock.Timing] = []
     for launch, folder in launches:
-        timing = clock.time_launch(launch, clock.cubin_in((folder / "kernel.o").read_bytes(), launch.ptx), machine)
+        cubin = clock.cubin_in((folder / "kernel.o").read_bytes(), launch.ptx)
+        timing = clock.time_launch(launch, cubin, machine, after=timings[-1] if timings else None)
         timings.append(timing)
         is_small = timing.sample.whole and math.prod(launch.grid) <= _MOST_PREPARING_CTAS
         if is_small and len(timings) < len(launches):  # It may deal out the work of the next.

@@ -58,6 +58,13 @@ def _bank_reads(op: Op, before: Sequence[Op]) -> tuple[int, int]:
     return len(registers) - odd, odd
 
 
+def _way(opcode: str) -> str:
+    """Whether an access in PTX or in SASS is a "load", a "store", or a "copy" from global to shared memory."""
+    if opcode.startswith(("cp.async", "LDGSTS")):
+        return "copy"
+    return "store" if opcode.lower().startswith(("st", "red")) else "load"
+
+
 def _shape(descriptor: int) -> tuple[int, int]:
     """M and N, from the instruction descriptor of a tcgen05.mma."""
     return (descriptor >> 24 & 31) * 16, (descriptor >> 17 & 63) * 8
@@ -164,10 +171,12 @@ class Coster:
         machine, totals = self._machine, self._totals[event]
         size, buffer = totals["global_bytes"] / totals["runs"], totals["buffer"]
         sizes = {"port_bytes": totals["shared_bytes"] / totals["runs"], "l2_bytes": size}
-        if stores:
-            return {"action": Action.BULK_STORE, "latency": machine.tma_store_latency, "dram_bytes": size, **sizes}
-        latency = machine.tma_latency + self._traffic.latency[buffer] - machine.l2_latency
         dram_bytes = size * self._traffic.dram_share[buffer]
+        if stores:
+            # Reductions meet in L2, so DRAM gets each sum only once.
+            sizes["dram_bytes"] = dram_bytes if self._flow.code[event].opcode.startswith("cp.reduce") else size
+            return {"action": Action.BULK_STORE, "latency": machine.tma_store_latency, **sizes}
+        latency = machine.tma_latency + self._traffic.latency[buffer] - machine.l2_latency
         return {"action": Action.BULK_LOAD, "latency": latency, "dram_bytes": dram_bytes, **sizes}
 
     def _event(self, event: int) -> dict[str, Any]:
@@ -192,24 +201,24 @@ class Coster:
                 return {"action": Action.SIGNAL, "latency": machine.cancel_latency}
         return {}
 
-    def _accesses(self, route: Route, work: Work, stores: bool) -> tuple[NDArray[np.void], int]:
-        """The totals of a route's PTX loads or stores of one kind, and the words that a lane moved in all."""
+    def _accesses(self, route: Route, work: Work, way: str) -> tuple[NDArray[np.void], int]:
+        """The totals of a route's PTX accesses of one kind and one `_way`, and the words that a lane moved in all."""
         places, words = [], 0
         for block in set(route.stretch.blocks):
             for place in self._flow.blocks[block]:
                 opcode = self._flow.code[place].opcode
                 found = work_of(opcode)
-                if found and found[0] is work and opcode.startswith(("st", "red")) == stores:
+                if found and found[0] is work and _way(opcode) == way:
                     places.append(place)
                     words += found[1] * int(self._totals["runs"][place])
         return self._totals[places], words
 
     def _access(self, route: Route, opcode: str) -> dict[str, Any]:
         """The sizes of a load or a store. ptxas merges and splits them, so each takes the mean of its stretch."""
-        found, stores = work_of(opcode), opcode.startswith(("ST", "RED"))
+        found, way = work_of(opcode), _way(opcode)
         if not found or found[0] not in (Work.SHARED_WORD, Work.GLOBAL_WORD):
             return {}
-        totals, words = self._accesses(route, found[0], stores)
+        totals, words = self._accesses(route, found[0], way)
         if not words:
             return {}
         share = found[1] / words
@@ -217,8 +226,9 @@ class Coster:
             passes = totals["shared_bytes"].sum() / _PASS_BYTES + totals["bank_conflicts"].sum()
             return {"passes": max(share * passes, 1)}
         sizes, buffers, traffic = share * totals["global_bytes"], totals["buffer"], self._traffic
-        if stores:
-            return dict.fromkeys(("port_bytes", "l2_bytes", "dram_bytes"), sizes.sum())
+        if way == "store":
+            dram_bytes = sizes @ traffic.dram_share[buffers] if opcode.startswith("RED") else sizes.sum()
+            return {"port_bytes": sizes.sum(), "l2_bytes": sizes.sum(), "dram_bytes": dram_bytes}
         missed = 1 if re.search("GPU|SYS|BYPASS|ATOM", opcode) else 1 - traffic.l1_share[buffers].min()
         return {
             **dict.fromkeys(("port_bytes", "l2_bytes"), missed * sizes.sum()),

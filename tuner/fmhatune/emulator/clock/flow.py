@@ -21,6 +21,7 @@ _FLAGS = r"ld\.(?!.*shared).*(acquire|relaxed|volatile)"  # What another CTA wri
 _MEMORY = r"(ld|st|atom|red)\.(?!param)|(ld|st)matrix|cp\.async\.c[ag]"
 _SYNCHRONISES = r"mbarrier|bar|cp\.async\.(bulk|mbarrier)|tcgen05\.commit|clusterlaunchcontrol\.try|(st|red)\.async"
 _HAS_EFFECT = r"atom|bar|mbarrier|wgmma|tcgen05|shfl|ld\..*(acquire|relaxed|volatile)"
+_COUNTS = r"atom\..*global.*\.(add|inc)\.[su]"
 _CANCELLED = r"clusterlaunchcontrol\.query"
 
 
@@ -61,9 +62,24 @@ class Flow:
         return bool(self._places(_CANCELLED))
 
     @cached_property
+    def lets_next_start(self) -> bool:
+        """Whether a programmatic launch after it may start before it ends."""
+        return bool(self._places(r"griddepcontrol\.launch_dependents"))
+
+    @cached_property
+    def stores(self) -> list[int]:
+        """The instructions that may write global memory."""
+        return self._places(rf"{_STORES}|cp\.(reduce\.)?async\.bulk.*\.bulk_group")
+
+    @cached_property
+    def counts_arrivals(self) -> bool:
+        """Whether it reads a counter in global memory as it raises it, as a CTA does to learn that it is the last."""
+        return bool(self._places(_COUNTS))
+
+    @cached_property
     def draws_tickets(self) -> bool:
         """Whether it loads from where a counter in global memory says. A few CTAs run alone would take all the work."""
-        tickets = self._downstream(self._places(r"atom\..*global.*\.(add|inc)\.[su]"))
+        tickets = self._downstream(self._places(_COUNTS))
         return any(_is(r"ld\..*global|cp\.async", self.code[place].opcode) for place in tickets)
 
     def _is_fused(self, product: Instruction) -> bool:

@@ -23,6 +23,7 @@ class Event(IntEnum):
     ARRIVE_AFTER_COPIES = 10
     REMOTE_STORE = 11
     CANCEL = 12
+    AWAIT_LAUNCHES = 13
 
 
 class Work(IntEnum):
@@ -55,6 +56,7 @@ _EVENTS = {
     Event.ARRIVE_AFTER_COPIES: (r"cp\.async\.mbarrier", r"ARRIVES"),
     Event.REMOTE_STORE: (r"(st|red)\.async", r"STAS|REDAS"),
     Event.CANCEL: (r"clusterlaunchcontrol\.try_cancel", r"UGETNEXTWORKID"),
+    Event.AWAIT_LAUNCHES: (r"griddepcontrol\.wait", r"ACQBULK"),
 }
 _WORK = {
     Work.MULTIPLY: (r"mul\.(\w+\.)*f32", r"FMUL"),
@@ -86,7 +88,9 @@ def event_of(opcode: str) -> Event | None:
 def ends_stretch(opcode: str) -> bool:
     """Whether it is a wait. ptxas moves little work across one."""
     event = event_of(opcode)
-    return event is Event.POLL or (event is Event.BARRIER and not re.search(r"\.(arrive|ARV)", opcode))
+    return event in (Event.POLL, Event.AWAIT_LAUNCHES) or (
+        event is Event.BARRIER and not re.search(r"\.(arrive|ARV)", opcode)
+    )
 
 
 @cache

@@ -49,6 +49,7 @@ class Machine:
     l2_load_bytes: float  # Of the whole GPU, as is the next.
     l2_store_bytes: float
     dram_bytes_per_second: float
+    l2_capacity: int  # In bytes.
 
     line_fetch: float  # For a line of instructions that the SM has not cached.
     cta_turnover: int
@@ -106,6 +107,7 @@ HOPPER = Machine(
     l2_load_bytes=7100,  # The geometric mean of [from L2, 132 SMs] and [from L2, the same for 16 SMs].
     l2_store_bytes=2300,  # [TMA store, 132 SMs]
     dram_bytes_per_second=4.6e12,  # [TMA loads from DRAM]
+    l2_capacity=50 << 20,  # The data sheet
     line_fetch=22,  # [3072 instructions]
     cta_turnover=300,  # [11 waves]
     launch=1350,  # [1 waves]
@@ -138,6 +140,7 @@ BLACKWELL = replace(
     l2_load_bytes=10200,  # FlashGPU-Sim
     l2_store_bytes=5000,  # No figure was found. It is half of that, as on Hopper.
     dram_bytes_per_second=7.26e12,  # SemiAnalysis, tma2d_throughput
+    l2_capacity=126 << 20,  # The data sheet
 )
 
 BLACKWELL_ULTRA = replace(BLACKWELL, arch="sm103", card="B300", exp_interval=4)  # rsim

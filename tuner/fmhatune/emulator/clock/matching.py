@@ -23,6 +23,7 @@ from fmhatune.errors import UsageError
 # Costs are in instructions of work that one path has and the other lacks.
 _MISSED_EVENT = 300.0
 _PER_INSTRUCTION = 0.002  # Of two paths that are otherwise alike, the shorter is taken.
+_GLOBAL_WORD = 8  # ptxas folds much arithmetic away, but no path that has other global accesses can be the right one.
 _MARGIN = 250.0  # A path that costs this much more than the best is given up.
 _OPEN_MARGIN = 4.0  # Likewise where a stretch may end anywhere, and so has many ends.
 _KEPT_BY_PTXAS = (Work.SHUFFLE, Work.SHARED_WORD, Work.GLOBAL_WORD, Work.TENSOR_WORD, Work.WARP_MMA, Work.SETUP)
@@ -80,7 +81,7 @@ class _State(NamedTuple):
 
 
 def _amounts(work: Counter[Work]) -> Amounts:
-    return tuple(work[kind] for kind in Work)
+    return tuple(work[kind] * (_GLOBAL_WORD if kind is Work.GLOBAL_WORD else 1) for kind in Work)
 
 
 class Matcher:
@@ -145,7 +146,8 @@ class Matcher:
                 kinds = _KEPT_BY_PTXAS
             elif set(in_loops) == {Work.INTEGER}:
                 kinds = tuple(Work)
-        return tuple(work[kind] for kind in kinds), kinds
+        amounts = _amounts(work)
+        return tuple(amounts[kind] for kind in kinds), kinds
 
     def _moves(self, state: _State, events: Sequence[int], kinds: Sequence[Work]) -> list[_State]:
         """The states one piece on: with its event matched or passed over, or with the PTX's next event dropped."""
@@ -176,16 +178,19 @@ class Matcher:
         order = itertools.count()
         queue = [(0.0, next(order), _State(start, 0, (0,) * len(kinds), 0.0, None))]
         seen: set[tuple[int, int, Amounts]] = set()
-        arrivals: Counter[tuple[int, int]] = Counter()
+        arrivals: Counter[tuple[int, int, int]] = Counter()
+        global_words = kinds.index(Work.GLOBAL_WORD)
         most_arrivals = _MOST_ARRIVALS * max(Counter(stretch.blocks).values(), default=1)
         ends: dict[int, tuple[float, _State]] = {}
         best, most_states = math.inf, 4000 + 50 * (len(stretch.blocks) + len(events))
         while queue and queue[0][0] <= min(best + margin, ceiling) and (len(seen) < most_states or not ends):
             state = heapq.heappop(queue)[2]
-            if state[:3] in seen or arrivals[state[:2]] == most_arrivals:
+            # A path that has skipped a loop of loads comes first, and must not crowd out the one that has run it.
+            arrival = (state.place, state.events_met, state.work[global_words])
+            if state[:3] in seen or arrivals[arrival] == most_arrivals:
                 continue
             seen.add(state[:3])
-            arrivals[state[:2]] += 1
+            arrivals[arrival] += 1
             all_met = state.events_met == len(events)
             if all_met and (at_wait or stretch.open or state.place == _EXITED):
                 cost = state.penalty + sum(abs(have - want) for have, want in zip(state.work, wanted, strict=True))

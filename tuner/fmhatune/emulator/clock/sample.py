@@ -16,7 +16,7 @@ from fmhatune.emulator.clock.matching import Matcher, Route
 from fmhatune.emulator.clock.sass import Sass
 from fmhatune.emulator.clock.simulator import Constants, Script, Simulation, simulate
 from fmhatune.emulator.clock.stretches import Cutter, History
-from fmhatune.emulator.launch import Launch
+from fmhatune.emulator.launch import Buffer, Launch
 from fmhatune.errors import UsageError
 
 _TRACE_STEPS = 4_000_000  # Of the emulator: about a third of a second.
@@ -31,6 +31,7 @@ class Sample:
     cut_short: list[bool]  # For each cluster.
     whole: bool
     simulation: Simulation
+    written: list[Buffer]
 
     @property
     def warps_per_cluster(self) -> int:
@@ -39,7 +40,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class Setting:
-    """A launch on a machine: how many clusters an SM holds at once, and how many SMs are at work."""
+    """A launch on a machine: how many clusters an SM holds at once, and how many SMs are at work.
+
+    `sharing_dram` is how many are at work on average until the last one ends. One that ends early leaves its share of
+    DRAM's bandwidth to the others. `in_l2` has the addresses of the buffers that the launch before has left there.
+    """
 
     launch: Launch
     machine: Machine
@@ -47,6 +52,8 @@ class Setting:
     sass: Sass
     resident: int
     active_sms: int
+    sharing_dram: float
+    in_l2: frozenset[int]
 
     @property
     def warps_per_cta(self) -> int:
@@ -64,6 +71,7 @@ def _traffic(setting: Setting, totals: NDArray[np.void], scale: float) -> Traffi
     touching = [totals[totals["buffer"] == buffer] for buffer in range(len(sizes))]
     reach = np.array([each["highest"].max() - each["lowest"].min() if len(each) else 0 for each in touching])
     dram_share = np.minimum(np.minimum(sizes / scale, reach) / asked, 1)
+    dram_share *= [True, *(buffer.address not in setting.in_l2 for buffer in launch.buffers)]
     waits = np.minimum(dram_share * setting.active_sms, 1)
     latency = machine.l2_latency + waits * (machine.dram_latency - machine.l2_latency)
     stacks = setting.sass.stack_bytes * math.prod(launch.block) * setting.resident
@@ -90,7 +98,7 @@ def _constants(setting: Setting) -> Constants:
         store_bytes=machine.store_bytes,
         l2_load_bytes=machine.l2_load_bytes / sms,
         l2_store_bytes=machine.l2_store_bytes / sms,
-        dram_bytes=machine.dram_bytes_per_second / (machine.mhz * 1e6) / sms,
+        dram_bytes=machine.dram_bytes_per_second / (machine.mhz * 1e6) / setting.sharing_dram,
         first_copy=machine.first_copy,
         store_backlog=machine.store_backlog,
         cta_turnover=machine.cta_turnover,
@@ -125,4 +133,5 @@ def take_sample(setting: Setting, clusters: list[int], probe: int, all_work: flo
         raise UsageError("the timing model cannot follow this kernel: its SASS waits in another order than its PTX")
     routes = [matched[id(history.stretches)] for cluster in histories for history in cluster]
     whole = not any(cut_short) and (len(histories) == len(clusters) or flow.takes_over_clusters)
-    return Sample(routes, cut_short, whole, simulation)
+    written = [launch.buffers[number - 1] for number in set(traced.totals["buffer"][flow.stores]) if number]
+    return Sample(routes, cut_short, whole, simulation, written)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fmhatune.emulator.clock import grid
 from fmhatune.emulator.clock.cubin import assemble, entry_of, target_of
 from fmhatune.emulator.clock.flow import Flow
+from fmhatune.emulator.clock.landmarks import Event, event_of
 from fmhatune.emulator.clock.machines import Machine, machine_for
 from fmhatune.emulator.clock.matching import Route
 from fmhatune.emulator.clock.sample import Sample, Setting, take_sample
@@ -106,8 +107,38 @@ def _steps(sample: Sample, probe: int, block: int) -> tuple[list[tuple[int, int,
     return usual, statistics.fmean(end - start for _, start, end in usual)
 
 
-def time_launch(launch: Launch, cubin: bytes | None = None, machine: Machine | None = None) -> Timing:
-    """Runs some of the launch's clusters, which may change its buffers. Without a `cubin`, ptxas makes one."""
+def _left_in_l2(before: Timing | None) -> frozenset[int]:
+    """The buffers that a launch wrote, if they fit in the half of L2 that is near an SM."""
+    if (
+        before is None
+        or sum(each.tensor.nbytes for each in before.sample.written) > before.setting.machine.l2_capacity / 2
+    ):
+        return frozenset()
+    return frozenset(buffer.address for buffer in before.sample.written)
+
+
+def _head_start(before: Timing | None, setting: Setting, sample: Sample, probe: int) -> int:
+    """The cycles of a programmatic launch that pass while the launch before still runs: those up to its wait."""
+    if before is None or not (setting.launch.programmatic and before.setting.flow.lets_next_start):
+        return 0
+    earlier = before.setting
+    ctas = min(earlier.resident, math.ceil(math.prod(earlier.launch.grid) / earlier.machine.sms))
+    taken = ctas * grid.room_taken(earlier.launch, earlier.sass) + grid.room_taken(setting.launch, setting.sass)
+    if taken.max() > 1:
+        return 0
+    for route, end in zip(sample.routes[probe], sample.simulation.route_ends[probe].tolist(), strict=True):
+        if any(event_of(setting.flow.code[event].opcode) is Event.AWAIT_LAUNCHES for event in route.stretch.events):
+            return min(max(int(end), 0), before.cycles - earlier.machine.launch)
+    return 0
+
+
+def time_launch(
+    launch: Launch, cubin: bytes | None = None, machine: Machine | None = None, after: Timing | None = None
+) -> Timing:
+    """Runs some of the launch's clusters, which may change its buffers. Without a `cubin`, ptxas makes one.
+
+    `after` is the timing of the launch before it in the same call.
+    """
     machine = machine or machine_for(target_of(launch.ptx))
     with ThreadPoolExecutor(1) as meanwhile:  # NVIDIA's tools take about as long as all the rest.
         reading = meanwhile.submit(lambda: read_sass(cubin or assemble(launch.ptx), entry_of(launch.ptx)))
@@ -116,14 +147,19 @@ def time_launch(launch: Launch, cubin: bytes | None = None, machine: Machine | N
             raise UsageError("the timing model cannot time a kernel whose CTAs take their work from an atomic counter")
         survey = grid.survey(launch, flow)
         sass = reading.result()
-    resident = grid.resident_ctas(launch, sass.registers, sass.static_shared_bytes)
+    resident = grid.resident_ctas(launch, sass)
     ctas = math.prod(launch.cluster)
     places = machine.sms // ctas
-    setting = Setting(launch, machine, flow, sass, resident, min(len(survey.rows), places) * ctas)
 
     work = (survey.visits @ np.array(flow.sizes, float))[survey.rows]
     chosen = grid.deal(work + _START_INSTRUCTIONS, places, resident).clusters
-    sample = take_sample(setting, chosen, survey.probe, work.sum())
+    active = min(len(work), places) * ctas
+    sharing_dram = min(work.sum() / work[chosen].sum() * ctas, active)
+    setting = Setting(launch, machine, flow, sass, resident, active, sharing_dram, _left_in_l2(after))
+    with grid.restoring_counters(launch, flow):
+        if flow.counts_arrivals:  # The SM that ends last is the last to arrive.
+            grid.run_branches(launch, survey, np.setdiff1d(np.arange(len(work)), chosen).tolist())
+        sample = take_sample(setting, chosen, survey.probe, work.sum())
     simulation = sample.simulation
     simulated = int(max(simulation.cluster_ends.max(), *(ends.max(initial=0) for ends in simulation.route_ends)))
 
@@ -134,6 +170,8 @@ def time_launch(launch: Launch, cubin: bytes | None = None, machine: Machine | N
     cycles = lead + grid.deal(durations, places, resident).end
     if sample.whole:
         cycles *= simulated / (lead + grid.deal(durations[chosen], 1, resident).end)
+
+    cycles -= min(_head_start(after, setting, sample, survey.probe), cycles)
 
     steps, cycles_per_step = _steps(sample, survey.probe, int(np.argmax(visits * flow.sizes)))
     busy = {unit.name.lower(): min(float(simulation.busy[unit]) / simulated, 1.0) for unit in Unit}
