@@ -4,8 +4,9 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from fmhatune_kernels.decode.cta import Cta
 from fmhatune_kernels.decode.partials import (
-    COLUMNS,
     Partial,
+    Piece,
+    load_partial,
     merged,
     of_cta,
     store_output,
@@ -14,21 +15,10 @@ from fmhatune_kernels.decode.partials import (
 )
 from fmhatune_kernels.decode.work import Split, Work
 from fmhatune_kernels.device.branches import either, for_each, when
-from fmhatune_kernels.device.ptx import LANES, address_of, load, load_if, ptx, store, wait_for_earlier_launches
+from fmhatune_kernels.device.ptx import LANES, address_of, load, ptx, store, wait_for_earlier_launches
 
-COMBINE_WARPS = 4
 _AT_ONCE = 4  # splits whose partial results a lane has in flight
 _LANE_BITS = 5
-
-
-def _row_and_column(work: Work, piece: Int32) -> tuple[Int32, Int32]:
-    """A piece is `COLUMNS` columns of one row. A work tile's pieces are numbered row by row."""
-    per_row = work.plan.spec.head_size_v // COLUMNS
-    return Int32(Uint32(piece) // per_row), Int32(Uint32(piece) % per_row) * COLUMNS
-
-
-def _pieces(work: Work, split: Split) -> Int32:
-    return split.rows * (work.plan.spec.head_size_v // COLUMNS)
 
 
 def _rounds(count: Int32, first: Int32, stride: Int32) -> Int32:
@@ -41,11 +31,12 @@ def _combine(work: Work, split: Split, warp: Int32, warps: Int32) -> None:
 
     The more splits there are, the more lanes share a piece, so that each has all its loads in flight at once.
     """
-    lane, statistics = cute.arch.lane_idx(), 4 * work.plan.spec.head_size_v
+    plan, lane = work.plan, cute.arch.lane_idx()
+    pieces, nothing = split.rows * plan.row_pieces, Partial.of_no_keys(plan)
     sharing_bits = sum(Int32(split.count > _AT_ONCE << bits) for bits in range(_LANE_BITS))
     sharing, warp_pieces = Int32(1) << sharing_bits, Int32(LANES) >> sharing_bits
     first_index = lane & (sharing - 1)
-    total = cute.make_rmem_tensor(2 + COLUMNS, Float32)
+    total = cute.make_rmem_tensor(len(nothing.words), Float32)
 
     def keep(partial: Partial) -> None:
         for place, word in enumerate(partial.words):
@@ -54,38 +45,26 @@ def _combine(work: Work, split: Split, warp: Int32, warps: Int32) -> None:
     def kept() -> Partial:
         return Partial.of([total[place] for place in range(cute.size(total))])
 
-    def combine_pieces(number: Int32) -> None:
-        piece = (number * warps + warp) * warp_pieces + (lane >> sharing_bits)
-        exists, (row, column) = piece < _pieces(work, split), _row_and_column(work, piece)
+    def add_neighbour(bit: Int32) -> None:
+        neighbour = Partial.of([cute.arch.shuffle_sync_bfly(word, Int32(1) << bit) for word in kept().words])
+        keep(merged([kept(), neighbour]))
 
-        def partial_of(index: Int32) -> Partial:
-            address, wanted, nothing = (
-                workspace_row(work, split, index, row),
-                exists & (index < split.count),
-                Partial.of_no_keys(),
-            )
-            row_max, row_sum = load_if(wanted, "global.cg", address + statistics, *nothing.words[:2])
-            return Partial(
-                row_max, row_sum, tuple(load_if(wanted, "global.cg", address + Int64(4 * column), *nothing.o))
-            )
+    def combine_pieces(turn: Int32) -> None:
+        number = (turn * warps + warp) * warp_pieces + (lane >> sharing_bits)
+        exists, piece = number < pieces, Piece.numbered(plan, number)
 
         def add_splits(batch: Int32) -> None:
             indices = [(batch * _AT_ONCE + ahead) * sharing + first_index for ahead in range(_AT_ONCE)]
-            keep(merged([kept(), *map(partial_of, indices)]))
+            rows = [(exists & (each < split.count), workspace_row(work, split, each, piece.row)) for each in indices]
+            wait_for_earlier_launches()  # As late as can be, so that all the above overlaps the first launch.
+            keep(merged([kept(), *(load_partial(plan, wanted, row, piece) for wanted, row in rows)]))
 
-        def add_neighbour(bit: Int32) -> None:
-            keep(
-                merged(
-                    [kept(), Partial.of([cute.arch.shuffle_sync_bfly(word, Int32(1) << bit) for word in kept().words])]
-                )
-            )
-
-        keep(Partial.of_no_keys())
-        for_each(0, _rounds(split.count, Int32(0), _AT_ONCE * sharing), add_splits)
+        keep(nothing)
+        for_each(0, (split.count + _AT_ONCE * sharing - 1) // _AT_ONCE >> sharing_bits, add_splits)
         for_each(0, sharing_bits, add_neighbour)
-        when(exists & (first_index == 0), lambda: store_output(work, split, row, column, kept()))
+        when(exists & (first_index == 0), lambda: store_output(work, split, piece, kept()))
 
-    for_each(0, _rounds(_pieces(work, split), warp * warp_pieces, warps * warp_pieces), combine_pieces)
+    for_each(0, _rounds(pieces, warp * warp_pieces, warps * warp_pieces), combine_pieces)
 
 
 def _combine_if_last(cta: Cta, split: Split) -> None:
@@ -109,30 +88,31 @@ def finish_split(cta: Cta, split: Split) -> None:
     """All consumers call it, once their partial results are in shared memory."""
     work, threads, thread = cta.work, LANES * cta.plan.config.warps, cute.arch.thread_idx()[0]
 
-    def finish_piece(number: Int32) -> None:
-        row, column = _row_and_column(work, number * threads + thread)
-        partial = of_cta(cta, row, column)
+    def finish_piece(turn: Int32) -> None:
+        piece = Piece.numbered(cta.plan, turn * threads + thread)
+        partial = of_cta(cta, piece)
         either(
             split.count == 1,
-            lambda: store_output(work, split, row, column, partial),
-            lambda: store_partial(work, split, row, column, partial),
+            lambda: store_output(work, split, piece, partial),
+            lambda: store_partial(work, split, piece, partial),
         )
 
-    for_each(0, _rounds(_pieces(work, split), thread, Int32(threads)), finish_piece)
+    for_each(0, _rounds(split.rows * cta.plan.row_pieces, thread, Int32(threads)), finish_piece)
     if cta.plan.config.combine == "last":
         when(split.count > 1, lambda: _combine_if_last(cta, split))
 
 
 def run_combine(work: Work) -> None:
-    """The second launch. It has the first one's grid, and each CTA helps with the work tiles that its twin split.
+    """The second launch, with the first one's grid. The CTAs whose shares begin inside a work tile combine it together.
 
-    It needs only the lengths to find those, so it does that before it waits for the first launch.
+    They need only the lengths to find it, so they do that before they wait for the first launch.
     """
-    warp = cute.arch.thread_idx()[0] >> _LANE_BITS
+    warp, warps = cute.arch.thread_idx()[0] >> _LANE_BITS, work.plan.combine_warps
 
     def combine(split: Split) -> None:
-        wait_for_earlier_launches()
-        _combine(work, split, split.index * COMBINE_WARPS + warp, split.count * COMBINE_WARPS)
+        when(
+            split.index > 0, lambda: _combine(work, split, (split.index - 1) * warps + warp, (split.count - 1) * warps)
+        )
 
-    work.for_each_split(lambda split: when(split.count > 1, lambda: combine(split)))
+    work.with_first_split(combine)
     wait_for_earlier_launches()  # Whatever follows this launch must follow the first one too.

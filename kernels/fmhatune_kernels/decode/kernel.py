@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint64, cute
 
-from fmhatune_kernels.decode.combine import COMBINE_WARPS, run_combine
+from fmhatune_kernels.decode.combine import run_combine
 from fmhatune_kernels.decode.consumer import run_consumer
 from fmhatune_kernels.decode.cta import Cta
 from fmhatune_kernels.decode.loader import run_loader
@@ -46,7 +46,7 @@ def _run_warp_roles(cta: Cta) -> None:
     # With no lengths to read, the work is dealt while the launch before this one ends.
     when(cta.params.cache.has_device_lengths, lambda: _await_lengths(cta))
     let_next_launch_start()  # Only now, since the combine reads the lengths as soon as it starts.
-    either(warp < config.warps, lambda: run_consumer(cta, warp), lambda: run_loader(cta, thread - LANES * config.warps))
+    either(warp < config.warps, lambda: run_consumer(cta, warp), lambda: run_loader(cta, warp - config.warps))
     wait_for_earlier_launches()  # A CTA with no work must not let what follows overtake them either.
 
 
@@ -120,6 +120,8 @@ def generate(plan: Plan) -> Any:
             grid=grid, block=(plan.threads, 1, 1), smem=plan.smem_bytes, min_blocks_per_mp=config.ctas_per_sm, **order
         )
         if config.combine == "launch":
-            when(may_split, lambda: combine(params).launch(grid=grid, block=(LANES * COMBINE_WARPS, 1, 1), **order))
+            when(
+                may_split, lambda: combine(params).launch(grid=grid, block=(LANES * plan.combine_warps, 1, 1), **order)
+            )
 
     return entry_point_for((*cache_signature(plan.spec), *workspace(plan)), launch)

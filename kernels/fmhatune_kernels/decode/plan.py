@@ -13,6 +13,7 @@ from fmhatune_kernels.signature import Argument, Signature
 CHUNK = 16  # bytes that a thread copies at once, and that are a row of one of ldmatrix's matrices
 LINE = 8  # chunks in the 128 bytes over which a row is swizzled
 MMA_ROWS = 16
+FLOATS = 4  # in a vector of a partial O
 STATISTICS = 4  # floats after each row of a partial O: its maximum, its sum, and padding
 
 # Hopper and Blackwell have the same of each.
@@ -81,6 +82,20 @@ class Plan:
     def partial_floats(self) -> int:
         """Of a row of a partial O in shared memory."""
         return self.v_chunks * self.chunk_elements + STATISTICS
+
+    @property
+    def piece_vectors(self) -> int:
+        """The vectors of a row of O that a thread finishes together. More rows take more, to share the row's sums."""
+        return math.gcd(self.config.tile_m // 8, 4, self.spec.head_size_v // FLOATS)
+
+    @property
+    def row_pieces(self) -> int:
+        return self.spec.head_size_v // FLOATS // self.piece_vectors
+
+    @property
+    def combine_warps(self) -> int:
+        """Of a CTA of the second launch: about enough that two splits are combined in one turn."""
+        return 4 if self.config.tile_m <= MMA_ROWS else 8
 
     @property
     def partials_offset(self) -> int:

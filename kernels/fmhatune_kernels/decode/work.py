@@ -104,9 +104,8 @@ class Work:
         sequence = self.params.cache.sequence(index, self.space)
         return sequence, *tiles_and_cost(self.plan, self.params, sequence.queries, sequence.keys)
 
-    def lane_cost(self, first: Int32) -> Int64:
-        """The cost of sequence number `first` plus the lane."""
-        _, tiles, cost = self.sequence(first + cute.arch.lane_idx())
+    def cost_of(self, index: Int32) -> Int64:
+        _, tiles, cost = self.sequence(index)
         return Int64(tiles) * Int64(cost)
 
     def visible_keys(self, sequence: Sequence, row: Int32) -> tuple[Int32, Int32]:
@@ -129,38 +128,48 @@ class Work:
         return _ceil_div(split.end_key - split.first_key, self.plan.config.tile_n)
 
     def for_each_split(self, action: Callable[[Split], None]) -> None:
-        _for_each_split(self, action)
+        _for_each_split(self, action, False)
+
+    def with_first_split(self, action: Callable[[Split], None]) -> None:
+        _for_each_split(self, action, True)
+
+
+def _passed(ends: Int64, position: Int64) -> tuple[Int32, Int64]:
+    """How many lanes have `ends` at or before the position, and how far the position is past the last of those."""
+    lanes = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(ends <= position)))
+    last_end = Int64(cute.arch.shuffle_sync(ends, cutlass.max(lanes - 1, 0)))
+    return lanes, position - Int64(cutlass.select_(lanes > 0, last_end, Int64(0)))
 
 
 @cute.jit
-def _total_cost(work: cutlass.Constexpr) -> Int64:
-    total = Int64(0)
-    for first in cutlass.range(0, work.params.cache.sequences, LANES, unroll=1):
-        total += work.lane_cost(first)
-    return Int64(cute.arch.shuffle_sync(_running_sum(total), LANES - 1))
+def _locate_share(work: cutlass.Constexpr) -> tuple[Int64, Int32, Int64]:
+    """The size of a share, the sequence in which this one begins, and that sequence's units before it.
+
+    Each lane first adds up a run of sequences. Then the warp searches the run in which the share begins.
+    """
+    sequences, lane = work.params.cache.sequences, cute.arch.lane_idx()
+    run, run_cost = _ceil_div(sequences, LANES), Int64(0)
+    for ahead in cutlass.range(run, unroll=1):
+        run_cost += work.cost_of(lane * run + ahead)
+    ends = _running_sum(run_cost)
+    size = share_size(work.plan, work.params, Int64(cute.arch.shuffle_sync(ends, LANES - 1)))
+    passed, before = _passed(ends, size * Int64(work.share))
+    index, searching = passed * run, run > 1
+    while searching & (index < sequences):
+        passed, before = _passed(_running_sum(work.cost_of(index + lane)), before)
+        index, searching = index + passed, passed == LANES
+    return size, index, before
 
 
 @cute.jit
-def _locate(work: cutlass.Constexpr, position: Int64) -> tuple[Int32, Int64]:
-    """The sequence in which a unit lies, and how many of the sequence's units come before it."""
-    index, rest, passed = Int32(0), position, Int32(LANES)
-    while (passed == LANES) & (index < work.params.cache.sequences):
-        ends = _running_sum(work.lane_cost(index))
-        passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(ends <= rest)))
-        passed_cost = Int64(cute.arch.shuffle_sync(ends, cutlass.max(passed - 1, 0)))
-        rest -= Int64(cutlass.select_(passed > 0, passed_cost, Int64(0)))
-        index += passed
-    return index, rest
-
-
-@cute.jit
-def _for_each_split(work: cutlass.Constexpr, action: cutlass.Constexpr) -> None:
-    size = share_size(work.plan, work.params, _total_cost(work))
-    index, before = _locate(work, size * Int64(work.share))
+def _for_each_split(work: cutlass.Constexpr, action: cutlass.Constexpr, only_first: cutlass.Constexpr) -> None:
+    size, index, before = _locate_share(work)
     left = size
     while (left > 0) & (index < work.params.cache.sequences):
         sequence, tiles, cost = work.sequence(index)
-        tile = Int32(_divide(before, cost))
+        tile = Int32(0)
+        if before >= Int64(cost):
+            tile = Int32(_divide(before, cost))
         first_unit = Int32(before - Int64(tile) * Int64(cost))
         taken = Int32(0)
         if tile < tiles:
@@ -170,7 +179,7 @@ def _for_each_split(work: cutlass.Constexpr, action: cutlass.Constexpr) -> None:
             earlier = Int32((Uint32(first_unit) + span - 1) // span)
             later = Int32((Uint32(cost - first_unit - taken) + span - 1) // span)
             action(work.split(sequence, tile, (first_unit, first_unit + taken), earlier, earlier + 1 + later))
-        left -= Int64(taken)
+        left = Int64(0) if cutlass.const_expr(only_first) else left - Int64(taken)
         before += Int64(taken)
         if before >= Int64(tiles) * Int64(cost):
             index, before = index + 1, Int64(0)

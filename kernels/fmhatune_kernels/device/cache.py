@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from cutlass._mlir.dialects import arith
 
 from fmhatune_kernels.declaration import MAX_LENGTH
-from fmhatune_kernels.device.ptx import address_of, load_if, ptx
+from fmhatune_kernels.device.ptx import address_of, load_if, prefetch_if, ptx
 from fmhatune_kernels.problem import Spec
 
 
@@ -118,6 +118,12 @@ class Cache(NamedTuple):
             load_if(inside & (self.paged != 0), "global.L2::128B", address, select(inside, sequence.index, -1))[0],
             place,
         )
+
+    def prefetch_slot(self, sequence: Sequence, key: Int32, wanted: Boolean) -> None:
+        """Asks the L2 for the entry of the page table that a later `slot` will read."""
+        if self.starts_k is None:
+            address = address_of(self.page_table, sequence.index, self.page_size.divmod(key)[0])
+            prefetch_if(wanted & (key < self.capacity) & (self.paged != 0), address)
 
     def has(self, slot: Slot) -> Boolean:
         return is_index(slot.page, Int32(self.k.shape[0]))
