@@ -1,6 +1,6 @@
 """The end of a split: its rows go to O if it is a whole work tile, and else to the workspace, to be combined."""
 
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from fmhatune_kernels.decode.cta import Cta
 from fmhatune_kernels.decode.partials import (
@@ -15,7 +15,7 @@ from fmhatune_kernels.decode.partials import (
 )
 from fmhatune_kernels.decode.work import Split, Work
 from fmhatune_kernels.device.branches import either, for_each, when
-from fmhatune_kernels.device.ptx import LANES, address_of, load, ptx, store, wait_for_earlier_launches
+from fmhatune_kernels.device.ptx import LANES, address_of, divide, load, ptx, store, wait_for_earlier_launches
 
 _AT_ONCE = 4  # splits whose partial results a lane has in flight
 _LANE_BITS = 5
@@ -23,7 +23,7 @@ _LANE_BITS = 5
 
 def _rounds(count: Int32, first: Int32, stride: Int32) -> Int32:
     """How many of `first`, `first + stride` and so on are under `count`. `first` is under `stride`."""
-    return Int32(Uint32(count - first + stride - 1) // Uint32(stride))
+    return divide(count - first + stride - 1, stride)
 
 
 def _combine(work: Work, split: Split, warp: Int32, warps: Int32) -> None:
@@ -60,7 +60,7 @@ def _combine(work: Work, split: Split, warp: Int32, warps: Int32) -> None:
             keep(merged([kept(), *(load_partial(plan, wanted, row, piece) for wanted, row in rows)]))
 
         keep(nothing)
-        for_each(0, (split.count + _AT_ONCE * sharing - 1) // _AT_ONCE >> sharing_bits, add_splits)
+        for_each(0, divide(split.count + _AT_ONCE * sharing - 1, _AT_ONCE) >> sharing_bits, add_splits)
         for_each(0, sharing_bits, add_neighbour)
         when(exists & (first_index == 0), lambda: store_output(work, split, piece, kept()))
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, cute
 
 from fmhatune_kernels.decode.combine import finish_split
 from fmhatune_kernels.decode.cta import Cta, counter
@@ -16,7 +16,7 @@ from fmhatune_kernels.decode.queries import Queries, load_queries
 from fmhatune_kernels.decode.work import Split
 from fmhatune_kernels.device.branches import for_each, when
 from fmhatune_kernels.device.cache import is_index
-from fmhatune_kernels.device.ptx import ptx, store
+from fmhatune_kernels.device.ptx import divide, ptx, store
 from fmhatune_kernels.device.scaling import tanh
 from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2
 
@@ -116,8 +116,7 @@ def _begin(cta: Cta, split: Split, key_warp: Int32, first_row: Int32) -> _Warp:
 
 def run_consumer(cta: Cta, warp_index: Int32) -> None:
     plan, items = cta.plan, counter()
-    key_warp = Int32(Uint32(warp_index) % plan.key_warps)
-    first_row = Int32(Uint32(warp_index) // plan.key_warps) * plan.warp_rows
+    key_warp, first_row = warp_index & (plan.key_warps - 1), divide(warp_index, plan.key_warps) * plan.warp_rows
 
     def run_split(split: Split) -> None:
         warp = _begin(cta, split, key_warp, first_row)

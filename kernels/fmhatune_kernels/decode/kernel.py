@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from fmhatune_kernels.decode.combine import run_combine
 from fmhatune_kernels.decode.consumer import run_consumer
@@ -17,6 +17,7 @@ from fmhatune_kernels.device.cache import Divisor, cache_of, scales_of
 from fmhatune_kernels.device.ptx import (
     LANES,
     address_of,
+    divide,
     let_next_launch_start,
     prefetch_line,
     store,
@@ -32,7 +33,8 @@ _CLEAR_THREADS = 512
 def _await_lengths(cta: Cta) -> None:
     """Waits until the lengths may be read. Meanwhile they and the page table are fetched into the L2."""
     cache = cta.params.cache
-    line = cute.arch.block_idx()[0] + cute.arch.grid_dim()[0] * cute.arch.thread_idx()[0]
+    work = cta.work
+    line = (cute.arch.thread_idx()[0] * cta.params.shares + work.share) * work.kv_heads + work.kv_head
     for tensor in (cache.lengths, cache.starts_q, cache.page_table):
         prefetch_line(tensor, line)
     wait_for_earlier_launches()
@@ -84,7 +86,8 @@ def _may_split(plan: Plan, params: Params) -> Boolean:
     cache = params.cache
     tiles, cost = tiles_and_cost(plan, params, cache.rows, cache.capacity + cache.appended)
     total = Int64(cache.sequences) * Int64(tiles) * Int64(cost)
-    uneven = Uint64(share_size(plan, params, total)) % Uint64(cost) != 0
+    size = share_size(plan, params, total)
+    uneven = divide(size, cost) * Int64(cost) != size
     return (params.shares > 1) & (cache.has_device_lengths | uneven)
 
 
@@ -107,7 +110,7 @@ def generate(plan: Plan) -> Any:
 
     def launch(given: Any, stream: Any) -> None:
         params = _params(plan, given)
-        grid, may_split = (params.shares * given.k.shape[2], 1, 1), _may_split(plan, params)
+        grid, may_split = (given.k.shape[2], params.shares, 1), _may_split(plan, params)
         order = {"stream": stream, "use_pdl": config.pdl}
         launch_append(plan.spec, params.cache, given, stream, config.pdl)
         if config.combine == "last":

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from fmhatune_kernels.decode.cta import Cta
 from fmhatune_kernels.decode.plan import FLOATS, STATISTICS, Plan
 from fmhatune_kernels.decode.queries import place_of
 from fmhatune_kernels.decode.work import Split, Work
 from fmhatune_kernels.device.branches import when
-from fmhatune_kernels.device.ptx import address_of, load, load_if, pack, store
+from fmhatune_kernels.device.ptx import address_of, divide, load, load_if, pack, store
 from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2, finalize_with_sink, log_sum_exp, output_scale
 
 
@@ -23,7 +23,8 @@ class Piece(NamedTuple):
 
     @staticmethod
     def numbered(plan: Plan, number: Int32) -> "Piece":
-        row, place = Int32(Uint32(number) // plan.row_pieces), Int32(Uint32(number) % plan.row_pieces)
+        row = divide(number, plan.row_pieces)
+        place = number - row * plan.row_pieces
         return Piece(row, [(place + vector * plan.row_pieces) * FLOATS for vector in range(plan.piece_vectors)])
 
     @property

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, Uint64, cute
+from cutlass import Int32, Int64, cute
 
 from fmhatune_kernels.decode.plan import Plan
 from fmhatune_kernels.device.cache import Cache, Divisor, Sequence, clamp
-from fmhatune_kernels.device.ptx import LANES
+from fmhatune_kernels.device.ptx import LANES, ceil_div, divide
 from fmhatune_kernels.device.scaling import Scaling
 
 
@@ -51,24 +51,16 @@ class Split(NamedTuple):
     count: Int32
 
 
-def _ceil_div(number: Int32, divisor: int) -> Int32:
-    return Int32((Uint32(number) + (divisor - 1)) // divisor)
-
-
-def _divide(number: Int64, divisor: Any) -> Int64:
-    return Int64(Uint64(number) // Uint64(divisor))
-
-
 def tiles_and_cost(plan: Plan, params: Params, queries: Int32, keys: Int32) -> tuple[Int32, Int32]:
     """How many work tiles a sequence has for each KV head, and what the widest of them can cost."""
     config = plan.config
     widest = cutlass.min(keys, cutlass.min(queries, config.tile_m) + params.left + params.right)
-    return _ceil_div(queries * params.group.value, config.tile_m), 1 + _ceil_div(widest, config.tile_n)
+    return ceil_div(queries * params.group.value, config.tile_m), 1 + ceil_div(widest, config.tile_n)
 
 
 def share_size(plan: Plan, params: Params, total: Int64) -> Int64:
     least = max(plan.config.split_keys // plan.config.tile_n, 1)
-    return cutlass.max(_divide(total + Int64(params.shares - 1), params.shares), Int64(least))
+    return cutlass.max(ceil_div(total, params.shares), Int64(least))
 
 
 def _running_sum(value: Int64) -> Int64:
@@ -93,11 +85,11 @@ class Work:
 
     @property
     def kv_head(self) -> Int32:
-        return Int32(Uint32(cute.arch.block_idx()[0]) % Uint32(self.kv_heads))
+        return cute.arch.block_idx()[0]
 
     @property
     def share(self) -> Int32:
-        return Int32(Uint32(cute.arch.block_idx()[0]) // Uint32(self.kv_heads))
+        return cute.arch.block_idx()[1]
 
     def sequence(self, index: Int32) -> tuple[Sequence, Int32, Int32]:
         """A sequence, with its `tiles_and_cost`."""
@@ -125,7 +117,7 @@ class Work:
         return Split(sequence, first_row, rows, first_key, end_key, index, count)
 
     def steps(self, split: Split) -> Int32:
-        return _ceil_div(split.end_key - split.first_key, self.plan.config.tile_n)
+        return ceil_div(split.end_key - split.first_key, self.plan.config.tile_n)
 
     def for_each_split(self, action: Callable[[Split], None]) -> None:
         _for_each_split(self, action, False)
@@ -148,7 +140,7 @@ def _locate_share(work: cutlass.Constexpr) -> tuple[Int64, Int32, Int64]:
     Each lane first adds up a run of sequences. Then the warp searches the run in which the share begins.
     """
     sequences, lane = work.params.cache.sequences, cute.arch.lane_idx()
-    run, run_cost = _ceil_div(sequences, LANES), Int64(0)
+    run, run_cost = ceil_div(sequences, LANES), Int64(0)
     for ahead in cutlass.range(run, unroll=1):
         run_cost += work.cost_of(lane * run + ahead)
     ends = _running_sum(run_cost)
@@ -169,15 +161,14 @@ def _for_each_split(work: cutlass.Constexpr, action: cutlass.Constexpr, only_fir
         sequence, tiles, cost = work.sequence(index)
         tile = Int32(0)
         if before >= Int64(cost):
-            tile = Int32(_divide(before, cost))
+            tile = Int32(divide(before, cost))
         first_unit = Int32(before - Int64(tile) * Int64(cost))
         taken = Int32(0)
         if tile < tiles:
             taken = Int32(cutlass.min(Int64(cost - first_unit), left))
             # A share that is longer than a work tile counts as just as long, so this needs only 32 bits.
-            span = Uint32(cutlass.min(size, Int64(cost)))
-            earlier = Int32((Uint32(first_unit) + span - 1) // span)
-            later = Int32((Uint32(cost - first_unit - taken) + span - 1) // span)
+            span = Int32(cutlass.min(size, Int64(cost)))
+            earlier, later = ceil_div(first_unit, span), ceil_div(cost - first_unit - taken, span)
             action(work.split(sequence, tile, (first_unit, first_unit + taken), earlier, earlier + 1 + later))
         left = Int64(0) if cutlass.const_expr(only_first) else left - Int64(taken)
         before += Int64(taken)

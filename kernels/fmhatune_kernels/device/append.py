@@ -3,13 +3,15 @@
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, cute
 
 from fmhatune_kernels.device.branches import for_each, when
 from fmhatune_kernels.device.cache import Cache, Slot, scales_of, select
 from fmhatune_kernels.device.ptx import (
     LANES,
     address_of,
+    ceil_div,
+    divide,
     let_next_launch_start,
     load,
     load_if,
@@ -35,7 +37,7 @@ def _sequence_of_row(cache: Cache, row: Int32) -> Int32:
     """The last packed sequence that starts at or before the row. A warp searches, each lane trying one sequence."""
     low, width = Int32(0), select(cache.packed != 0, cache.sequences, 0)
     while width > 1:
-        stride = (width + LANES - 1) // LANES
+        stride = ceil_div(width, LANES)
         ahead = cute.arch.lane_idx() * stride
         start = load_if(ahead < width, "global", address_of(cache.starts_q, low + ahead), row + 1)[0]
         lanes_begun = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(start <= row)))
@@ -57,8 +59,9 @@ def _copy_token(
     per_head, thread = pool.shape[3] // VECTOR, cute.arch.thread_idx()[0]
 
     def copy(turn: Int32) -> None:
-        vector = Uint32(turn * _THREADS + thread)
-        kv_head, column = Int32(vector // per_head), Int32(vector % per_head) * VECTOR
+        vector = turn * _THREADS + thread
+        kv_head = divide(vector, per_head)
+        column = (vector - kv_head * per_head) * VECTOR
         words = load("global", address_of(new, *token, kv_head, column), Int32, 4)
         if scales is not None:
             words = _quantized(dtype, words, scales.of(kv_head))
@@ -71,7 +74,7 @@ def _append_token(dtype: str, cache: Cache, new: tuple[cute.Tensor, ...], scales
     let_next_launch_start()
     wait_for_earlier_launches()
     token = cute.arch.block_idx()[0]
-    batch = token // cache.appended
+    batch = divide(token, cache.appended)
     row = token - batch * cache.appended
     sequence = cache.sequence(batch + _sequence_of_row(cache, row))
     key = sequence.cached + row - sequence.start

@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import llvm
+from cutlass._mlir.dialects import arith, llvm
 
 LANES = 32
 _LINE_BYTES = 128
@@ -89,6 +89,16 @@ def unpack(dtype: str, pair: Int32) -> list[Float32]:
         return [as_float(pair << 16), as_float(pair & -(2**16))]
     text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
     return ptx(text, [Float32, Float32], pair, pure=True)
+
+
+def divide(number: Any, divisor: Any) -> Any:
+    """The quotient of two numbers that are not negative, in the first one's type. The DSL's `//` handles signs too."""
+    kind = type(number)
+    return kind(arith.divui(number.ir_value(), kind(divisor).ir_value()))
+
+
+def ceil_div(number: Any, divisor: Any) -> Any:
+    return divide(number + type(number)(divisor - 1), divisor)
 
 
 def as_float(bits: Int32) -> Float32:
