@@ -18,7 +18,7 @@ KNOBS = (
     Knob(
         "combine", ("launch", "last"), "Who combines the splits: a second launch, or the CTA that ends last.", fine=True
     ),
-    Knob("loaders", (2, 4), "Warps that look pages up and copy K and V.", fine=True),
+    Knob("loaders", (2, 4, 8), "Warps that look pages up and copy K and V.", fine=True),
     Knob("pdl", (False, True), "Let each launch start while the one before it ends.", fine=True),
 )
 

@@ -11,12 +11,12 @@ from fmhatune_kernels.problem import Problem, Spec
 _VALUES = {knob.name: knob.values for knob in KNOBS}
 _TILE_ROWS = [int(rows) for rows in _VALUES["tile_m"]]
 _LEAST_KEYS_PER_QUERY = 8  # With fewer, loading Q and storing O matter, which only the forward generator overlaps.
-_STAGE_BYTES, _STAGES = 32 * 1024, 3  # More in flight only lengthens the queues in front of DRAM.
+_STAGE_BYTES, _STAGES = 32 * 1024, 4  # More in flight only lengthens the queues in front of DRAM.
 _MOST_ROWS = 64  # With more rows for a KV head, arithmetic limits mma.sync and the forward generator is faster.
 
 
 def _legal_plans(spec: Spec, tile_m: int) -> Iterator[Plan]:
-    fixed = {"generator": NAME, "tile_m": tile_m, "swap": tile_m < MMA_ROWS, "ctas_per_sm": 1}
+    fixed = {"generator": NAME, "tile_m": tile_m, "swap": tile_m <= 2 * MMA_ROWS, "ctas_per_sm": 1}
     fixed |= {"split_keys": 128, "combine": "launch", "loaders": 4, "pdl": True}
     for warps in _VALUES["warps"]:
         for tile_n in _VALUES["tile_n"]:
@@ -29,11 +29,11 @@ def _legal_plans(spec: Spec, tile_m: int) -> Iterator[Plan]:
 
 @lru_cache(maxsize=1024)
 def default_config(spec: Spec, rows: int = 8) -> Config:
-    """The smallest work tile that holds the rows, with three stages of about 32 KiB."""
+    """The smallest work tile that holds the rows, with four stages of about 32 KiB."""
     fitting = [tile_m for tile_m in _TILE_ROWS if tile_m < 2 * max(rows, 8)]
     plans = next(filter(None, (list(_legal_plans(spec, tile_m)) for tile_m in reversed(fitting))))
-    # Converting e4m3, or a second warp's pass over the same keys, is work enough for more warps.
-    warps = 8 if spec.kv_dtype or rows > MMA_ROWS else 4
+    # Eight warps leave the combine no registers to start early, so only e4m3's conversions or many rows get them.
+    warps = 8 if spec.kv_dtype or rows > 2 * MMA_ROWS else 4
 
     def merit(plan: Plan) -> tuple[int, ...]:
         return -abs(plan.stage_bytes - _STAGE_BYTES), plan.config.warps == warps, -abs(plan.config.stages - _STAGES)

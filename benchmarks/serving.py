@@ -1,0 +1,198 @@
+"""The serving suite through the public calls, beside FlashAttention-4 and cuDNN. It needs a GPU.
+
+    python benchmarks/serving.py [--table TABLE.json] [--bundle FILE] [--seconds 0.2]
+
+With no table, the calls take what a user gets with no tuning. FlashAttention-4 comes from the bundle, or is built.
+Each contender passes the gate first. Then it runs alone from a CUDA graph, twice, with the first half of each turn
+thrown away, on caches that rotate out of the L2.
+
+Our launches may start while the one before them ends. A model has other kernels between its attention calls, so the
+twelve decode cells are timed again with a tiny kernel after every call, whose time counts for each contender.
+"""
+
+import argparse
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+import fmhatune
+from fmhatune.build.provider import open_provider
+from fmhatune.catalog.suites import SUITES
+from fmhatune.check.gate import PreparedCase
+from fmhatune.errors import UsageError
+from fmhatune.host import machine
+from fmhatune.launch.on_gpu import device_sm_count
+from fmhatune.measure.bandwidth import read_gb_per_s
+from fmhatune.measure.contender import DUEL
+from fmhatune.measure.rotation import Rotation
+from fmhatune.operations.operation import Case
+from fmhatune.peers.kernels import peer_for
+from fmhatune.runtime.operator import Attention
+from fmhatune_kernels.signature import signature_of
+
+DECODE_CELLS, OTHERS = SUITES["serving"][:12], SUITES["serving"][12:]
+LARGE, PAGED, MIXED = DECODE_CELLS[4], DECODE_CELLS[10], OTHERS[3]
+UNTUNED = [
+    replace(LARGE, batch=8, seq=8),
+    replace(PAGED, seq=8),
+    replace(PAGED, seq_k=1024),
+    replace(MIXED, seq=512, seq_k=2048),
+    replace(MIXED, seq=4096, seq_k=4096),
+]
+
+
+class PublicCall:
+    """Makes a call of the gate as a user would."""
+
+    def __init__(self, attention, problem):
+        self._attention, self._problem = attention, problem
+        self.signature = tuple(argument for argument in signature_of(problem.spec) if argument.name != "lse")
+        self.sm_count = device_sm_count()
+
+    def __call__(self, call):
+        problem, (q, k, v) = self._problem, (call[name] for name in "qkv")
+        if problem.cache:
+            cache = {name: call.get(name) for name in ("page_table", "k_scale", "v_scale")}
+            packing = {"cu_seqlens_q": call.get("starts_q"), "max_seqlen_q": problem.seq}
+            q = q[0] if problem.varlen else q
+            o = self._attention.with_kvcache(q, k, v, cache_seqlens=call["lengths"], **cache, **packing, causal=True)
+        elif problem.varlen:
+            starts = call["starts_q"], call["starts_k"]
+            o = self._attention.varlen(q[0], k[0], v[0], *starts, problem.seq, problem.seq_k, causal=True)
+        else:
+            o = self._attention(q, k, v, causal=True)
+        return {"o": o.view(call["o"].shape)}
+
+
+class Followed:
+    """A contender with a tiny kernel after each call."""
+
+    def __init__(self, kernel):
+        self._kernel, self.signature, self.sm_count = kernel, kernel.signature, kernel.sm_count
+        self._count = torch.zeros(1, device="cuda")
+
+    def __call__(self, call):
+        outputs = self._kernel(call)
+        self._count.add_(1)
+        return outputs
+
+
+def turn(graph, seconds):
+    """The milliseconds of each replay in the second half of a turn. The host stays a few replays ahead."""
+    marks, end = [], time.monotonic() + seconds
+    while time.monotonic() < end or len(marks) < 6:
+        graph.replay()
+        marks.append(torch.cuda.Event(enable_timing=True))
+        marks[-1].record()
+        marks[max(len(marks) - 3, 0)].synchronize()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(stop) for start, stop in pairwise(marks)][len(marks) // 2 :]
+
+
+def microseconds(rotation, kernels, seconds):
+    graphs = {name: rotation.record(kernel) for name, kernel in kernels.items()}
+    samples = {name: [] for name in graphs}
+    for name in [*graphs, *reversed(graphs)]:
+        samples[name] += turn(graphs[name], seconds)
+    return {name: statistics.median(each) * 1000 / len(rotation.calls) for name, each in samples.items()}
+
+
+def checked_contenders(case, attention, fa4, with_peers):
+    problem = case.case.problem
+    kernels = {"ours": PublicCall(attention, problem)}
+    if (verdict := case.run(kernels["ours"])).status != "ok":
+        raise SystemExit(f"wrong on {problem}: {verdict.detail}")
+    for name, folder in [*([("fa4", fa4)] if fa4 else []), ("cudnn", None)] if with_peers else []:
+        with suppress(NotImplementedError):
+            peer = peer_for(name, folder, problem)
+            if (verdict := case.run(peer)).status == "ok":
+                kernels[name] = peer
+            else:
+                print(f"{name} is left out: {verdict.detail}")
+    return kernels
+
+
+def log_normal(problem):
+    """The case with the problem's total of keys, in lengths whose logarithms have a deviation of 1."""
+    weights = torch.randn(problem.batch, generator=torch.Generator().manual_seed(0)).exp()
+    keys = (weights / weights.sum() * problem.batch * problem.seq_k).round().long().tolist()
+    return Case("log-normal lengths", problem, packing=tuple((problem.seq, each) for each in keys), zeroed=True)
+
+
+def lead(times):
+    return min((us for name, us in times.items() if name != "ours"), default=float("nan")) / times["ours"]
+
+
+def host_microseconds(attention):
+    """The host's time for a step that appends, on one length and on lengths that it has not seen."""
+    q, k, v = torch.zeros(8, 1, 48, 128, dtype=torch.bfloat16, device="cuda").split([32, 8, 8], 2)
+    cache, lengths = q.new_zeros(2, 8, 8192, 8, 128), torch.zeros(8, dtype=torch.int32, device="cuda")
+
+    def cost(capacities):
+        caches = [tuple(cache[:, :, :capacity]) for capacity in capacities]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for each in caches:
+            attention.with_kvcache(q, *each, k, v, cache_seqlens=lengths, causal=True)
+        return (time.perf_counter() - start) / len(caches) * 1e6
+
+    rounds = [(cost([8192] * 100), cost(range(first, first + 100))) for first in range(4100, 8100, 100)]
+    return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--table", type=Path)
+    parser.add_argument("--bundle", type=Path)
+    parser.add_argument("--seconds", type=float, default=0.2, help="of a turn")
+    options = parser.parse_args()
+    attention = fmhatune.load(options.table) if options.table else Attention("")
+    problems = [*DECODE_CELLS, *OTHERS, *UNTUNED]
+    with closing(open_provider(options.bundle)) as provider, ThreadPoolExecutor(provider.jobs) as threads:
+
+        def fa4_for(problem):
+            with suppress(UsageError):
+                return provider.fetch_fa4(machine.gpu_arch(), problem, device_sm_count())
+
+        fa4 = dict(zip(problems, threads.map(fa4_for, problems), strict=True))
+    bandwidth, timed, followed = read_gb_per_s(DUEL["sustained"]), {}, []
+    print(f"{torch.cuda.get_device_name()}, which reads {bandwidth:.0f} GB/s. Times are in us.", flush=True)
+    for case in [*(Case("even", each, zeroed=True) for each in problems), log_normal(PAGED), log_normal(UNTUNED[2])]:
+        problem, prepared = case.problem, PreparedCase(case, torch.device("cuda"))
+        kernels = checked_contenders(prepared, attention, fa4[problem], with_peers=not case.packing)
+        rotation = Rotation(problem, prepared.call)
+        times = microseconds(rotation, kernels, options.seconds)
+        if case.packing:
+            verdict = f"{times['ours'] / timed[problem]['ours']:.3f} times the even batch"
+        else:
+            timed[problem], verdict = times, f"{lead(times):.3f} over the better peer"
+        if problem in DECODE_CELLS and not case.packing:
+            followed.append(
+                lead(microseconds(rotation, {n: Followed(k) for n, k in kernels.items()}, options.seconds / 2))
+            )
+            verdict += f" ({followed[-1]:.3f} with a kernel between)"
+        share = problem.tensor_bytes / times["ours"] / 1e3 / bandwidth
+        figures = ", ".join(f"{name} {us:.1f}" for name, us in times.items())
+        print(f"{problem}, {case.name}: {figures}; {share:.1%} of the bandwidth; {verdict}", flush=True)
+        del prepared, rotation, kernels
+        torch.cuda.empty_cache()
+    for title, leads in (("alone", [lead(timed[each]) for each in DECODE_CELLS]), ("with a kernel between", followed)):
+        print(
+            f"The twelve decode cells, {title}: geometric mean {statistics.geometric_mean(leads):.3f}, least {min(leads):.3f}"
+        )
+    print(f"An e4m3 cache is {timed[LARGE]['ours'] / timed[OTHERS[1]]['ours']:.2f} times as fast as bf16.")
+    print(
+        "The host takes {:.1f} us for a repeated length, and {:.1f} for a new one.".format(
+            *host_microseconds(attention)
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()
