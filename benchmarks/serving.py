@@ -183,9 +183,8 @@ def main():
         del prepared, rotation, kernels
         torch.cuda.empty_cache()
     for title, leads in (("alone", [lead(timed[each]) for each in DECODE_CELLS]), ("with a kernel between", followed)):
-        print(
-            f"The twelve decode cells, {title}: geometric mean {statistics.geometric_mean(leads):.3f}, least {min(leads):.3f}"
-        )
+        mean = statistics.geometric_mean(leads)
+        print(f"The twelve decode cells, {title}: geometric mean {mean:.3f}, least {min(leads):.3f}")
     print(f"An e4m3 cache is {timed[LARGE]['ours'] / timed[OTHERS[1]]['ours']:.2f} times as fast as bf16.")
     print(
         "The host takes {:.1f} us for a repeated length, and {:.1f} for a new one.".format(
