@@ -39,6 +39,10 @@ def test_the_database_opens_whole_and_unchanged(tune, no_gpu):
     assert len(fmhatune.results()) == 52
     assert len(tune("query --json --window 100,0 --causal --softcap 30 --varlen").json) == 2
     exported = tune("export --gpu H200 --arch sm90 --json --out again.json").json
+    for result in exported["results"]:  # These fields are all that an export has gained since.
+        del result["gb_per_s"], result["memory_bound"], result["read_gb_per_s"], result["share_of_bandwidth"]
+    for shape in (shape for table in exported["tables"] for shape in table["shapes"]):
+        del shape["gb_per_s"]
     assert exported == json.loads(Path("configs.json").read_text())
     assert tune("merge results.db --db merged.db --json").json["added"] == 52
     assert tune("query --json --db merged.db").json == results

@@ -11,16 +11,16 @@ import torch
 from fmhatune import emulator
 from fmhatune.build.bundle import Bundle, write_bundle
 from fmhatune.check.gate import PreparedCase
+from fmhatune.emulator.launch import untouched_zeros
 from fmhatune.errors import UsageError
-from fmhatune.estimate.modelled import _UntouchedZeros
 from fmhatune.operations.operation import Case
 from fmhatune.peers import fa4_build, kernels
+from fmhatune.peers.recording import MAIN, Recording, write_recording
 from fmhatune_kernels.problem import Problem
 
 CPU = torch.device("cpu")
 DECODE = Problem(64, seq=1, seq_k=300, batch=2, heads=4, kv_heads=1, causal=True)
 MIXED = replace(DECODE, seq=40, batch=4, decodes=3, lse=True)
-slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -34,23 +34,23 @@ def verdict_on(peer, problem):
 
 class EmulatedFa4(kernels.Fa4Peer):
     def __call__(self, call):
-        with _UntouchedZeros():  # Its scratch must be aligned as a GPU's allocator would have it.
-            self.steps = fa4_build.launches(self._folder, call)
+        self.steps = fa4_build.launches(self._folder, call, untouched_zeros)  # These are aligned, as on a GPU.
         for step in self.steps:
             for launch in step.capture():
                 emulator.run(launch)
 
 
+@pytest.mark.slow
 @pytest.mark.dsl
 @pytest.mark.parametrize(
     ("arch", "problem", "splits"),
     [
         ("sm100", replace(DECODE, seq_k=2100, page_size=16, lse=True), True),
-        pytest.param("sm100", replace(MIXED, seq_k=100, page_size=128), False, marks=slow),
-        pytest.param("sm100", replace(MIXED, seq_k=2100), True, marks=slow),
-        pytest.param("sm90", replace(MIXED, sinks=True, window=(100, 0)), False, marks=slow),
-        pytest.param("sm90", replace(MIXED, page_size=16), False, marks=slow),
-        pytest.param("sm90", replace(MIXED, hd=128, page_size=128), False, marks=slow),
+        ("sm100", replace(MIXED, seq_k=100, page_size=128), False),
+        ("sm100", replace(MIXED, seq_k=2100), True),
+        ("sm90", replace(MIXED, sinks=True, window=(100, 0)), False),
+        ("sm90", replace(MIXED, page_size=16), False),
+        ("sm90", replace(MIXED, hd=128, page_size=128), False),
     ],
     ids=str,
 )
@@ -64,6 +64,22 @@ def test_flash_attn_4_passes_the_gate(compiler, arch, problem, splits):
     write_bundle(Path("bundle"), provider, [], {(arch, problem): folder})
     carried = Bundle(Path("bundle")).fetch_fa4(arch, problem)
     assert all((carried / step.library.name).read_bytes() == step.library.read_bytes() for step in peer.steps)
+
+
+def test_a_recording_gives_each_launch_its_views_and_fresh_scratch(tmp_path):
+    transposed = {"of": "partial", "shape": [3, 2], "strides": [1, 3], "offset": 0}
+    steps = [
+        {"kernel": MAIN, "arguments": ["q", "partial", "scale", [None, 7]]},
+        {"kernel": "combine", "arguments": [transposed]},
+    ]
+    write_recording(tmp_path, {"partial": {"shape": [2, 3], "dtype": "int32", "zeroed": True}}, steps)
+    values = {"q": torch.ones(1), "scale": 0.5}
+    main, combine = Recording(tmp_path).launches(values)
+    assert (main.library.name, combine.library.name, combine.code.name) == ("kernel.so", "combine.so", "combine")
+    assert main.arguments[2:] == [0.5, (None, 7)]
+    main.arguments[1][0, 2] = 9
+    assert combine.arguments[0].tolist() == [[0, 0], [0, 0], [9, 0]]
+    assert not Recording(tmp_path).launches(values)[0].arguments[1].any()
 
 
 def test_flash_attn_4_splits_only_where_keys_outnumber_queries():

@@ -58,7 +58,8 @@ class _Recorder(Attention):
 
 def _mask_of_a_long_text(**request: Any) -> Mask:
     """A few tokens do not show a window's width. So a model's own mask function is asked about two distant queries."""
-    mask = make_mask(**request | {"kernels": None})  # The recorder takes no cache.
+    del request["kernels"]  # The recorder takes no cache.
+    mask = make_mask(**request)
     if mask.description is None or mask.description.spans is None:
         return mask
     try:

@@ -56,6 +56,6 @@ def attend_paged(
         return kernels.packed((q, k, v), (starts_q, starts_k), longest, options)
     # Row i is the one query of sequence i. A row of padding has a length of -1 and no page, so nothing is written.
     cached = starts_k[1 : len(q) + 1] - starts_k[: len(q)] - 1
-    pools, new = (batch["k_cache"], batch["v_cache"]), (k.unsqueeze(1), v.unsqueeze(1))
     layout = {"cache_seqlens": cached, "page_table": batch["block_table"][: len(q)]}
-    return kernels.attention.with_kvcache(q.unsqueeze(1), *pools, *new, **layout, **options).squeeze(1)
+    q, k, v = q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
+    return kernels.attention.with_kvcache(q, batch["k_cache"], batch["v_cache"], k, v, **layout | options).squeeze(1)
