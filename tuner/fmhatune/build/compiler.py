@@ -131,7 +131,7 @@ class Compiler(KernelProvider):
         raise UsageError(self._fa4_errors[spec])
 
     def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
-        if problem.backward or not (release := machine.installed("flash-attn-4")):
+        if not (release := machine.installed("flash-attn-4")):
             return None
         spec = fa4_build.spec_for(arch, problem, None if sm_count == SM_COUNTS[arch][0] else sm_count)
         folder = cache.entry("fa4", asdict(spec), release, self.dsl_version)

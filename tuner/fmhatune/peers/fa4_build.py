@@ -1,4 +1,4 @@
-"""Builds what the flash-attn-4 package launches for a forward problem, with no GPU. The result runs with no DSL.
+"""Builds what the flash-attn-4 package launches for a problem, with no GPU. The result runs with no DSL.
 
 The package patches the DSL for the whole process, so `build` runs this file as a program of its own.
 """
@@ -52,6 +52,8 @@ class Fa4Spec:
     page_size: int | None = None
     pages: int | None = None  # in the pool
     num_splits: int = 1  # With 0 the package chooses.
+    backward: bool = False  # Then `lse` says whether the LSE has a gradient.
+    deterministic: bool = False
 
 
 def spec_for(arch: str, problem: Problem, sm_count: int | None) -> Fa4Spec:
@@ -72,7 +74,7 @@ def spec_for(arch: str, problem: Problem, sm_count: int | None) -> Fa4Spec:
         packed_k=sum(keys) if problem.varlen and not problem.cache else None,
         pages=sum(-(-seq_k // problem.page_size) for seq_k in keys) if problem.page_size else None,
         num_splits=_ITS_OWN_SPLITS if any(seq < seq_k for seq, seq_k in lengths) else 1,
-        **{name: getattr(problem, name) for name in same},
+        **{name: getattr(problem, name) for name in (*same, "backward", "deterministic")},
     )
 
 
@@ -103,7 +105,8 @@ def launches(folder: Path, call: Mapping[str, Any], zeros: Callable[..., Any] | 
     """The launches for a call of the problem, whose values have the names that our own kernels' signatures give."""
     values = dict(call)
     if "starts_q" in call and call.get("packed", True):  # The package's packed tensors have no dimension for the batch.
-        names = ("q", "o", "lse", "k", "v") if "starts_k" in call else ("q", "o", "lse")
+        names = ["q", "o", "lse", "k", "v"] if "starts_k" in call else ["q", "o", "lse"]
+        names += [f"d{name}" for name in names]
         values |= {name: call[name][0] for name in names if name in call}
     return Recording(folder).launches(values, zeros)
 
@@ -158,9 +161,13 @@ def _forward(spec: Fa4Spec, interface: Any, inputs: dict[str, Any]) -> dict[str,
 
 
 def _build_here(spec: Fa4Spec, folder: Path) -> None:
+    from fmhatune.peers import fa4_backward
     from fmhatune.peers.tracing import trace
 
-    trace(partial(_forward, spec), _input_shapes(spec), {"scale": spec.hd**-0.5}, folder)
+    function, shapes = _forward, _input_shapes(spec)
+    if spec.backward:
+        function, shapes = fa4_backward.call, fa4_backward.with_outputs(spec, shapes)
+    trace(partial(function, spec), shapes, {"scale": spec.hd**-0.5}, folder)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from fmhatune.launch.call import Call, Kernel
 from fmhatune.launch.on_gpu import device_sm_count, load_function
 from fmhatune.peers import fa4_build
+from fmhatune.peers.torch_backward import TorchBackwardPeer
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import Signature, signature_of
 
@@ -94,7 +95,8 @@ class Fa4Peer:
 
     def __init__(self, folder: Path, spec: Spec) -> None:
         self._folder = folder
-        self.signature, self.sm_count = _taking(spec, *_PACKED, "lse", "store_lse", "sinks"), device_sm_count()
+        self.signature = signature_of(spec) if spec.backward else _taking(spec, *_PACKED, "lse", "store_lse", "sinks")
+        self.sm_count = device_sm_count()
 
     def __call__(self, call: Call) -> None:
         for launch in fa4_build.launches(self._folder, call):
@@ -105,6 +107,8 @@ def peer_for(name: str, folder: Path | None, problem: Problem) -> Kernel:
     """The peer of that name. FlashAttention-4 has a `folder`, and torch's back ends have none."""
     if folder:
         return Fa4Peer(folder, problem.spec)
+    if problem.backward:
+        return TorchBackwardPeer(TorchPeer(name, problem), problem, device_sm_count())
     if name == "flash" and (problem.varlen or problem.page_size):
         return TorchVarlenPeer(problem)
     return TorchPeer(name, problem)
