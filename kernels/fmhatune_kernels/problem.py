@@ -189,27 +189,28 @@ class Problem:
         A batch is smaller if no card could hold that one. A mixed batch gets one prompt beside its decodes.
         """
         heads = max(2048 // max(hd, 1), 1) if heads is None else heads
-        sizes = {"seq_k": seq if seq_k is None else seq_k, "kv_heads": heads if kv_heads is None else kv_heads}
+        options |= {"seq_k": seq if seq_k is None else seq_k, "kv_heads": heads if kv_heads is None else kv_heads}
         if batch is None and (decodes := FIELDS["decodes"].checked("decodes", options.get("decodes"))):
             batch = decodes + 1
         if batch is None:
-            batch = cls(hd=hd, seq=seq, batch=1, heads=heads, **sizes, **options)._default_batch()
-        return cls(hd=hd, seq=seq, batch=batch, heads=heads, **sizes, **options)
+            batch = cls(hd=hd, seq=seq, batch=1, heads=heads, **options)._default_batch()
+        return cls(hd=hd, seq=seq, batch=batch, heads=heads, **options)
 
     def _default_batch(self) -> int:
         """How many sequences like this problem's longest there are in a batch whose size was not given."""
         batch = max(16384 // self.seq, 1)
-        kv_bytes = (1 if self.kv_dtype else 2) * (self.hd + self.value_of("hd_v")) * self.kv_heads * self.seq_k
+        kv_bytes = (1 if self.kv_dtype else 2) * (self.hd + self.spec.head_size_v) * self.kv_heads * self.seq_k
         full_sequences = (batch + 1) / 2 if self.varlen else batch
         if full_sequences * kv_bytes <= _MOST_KV_BYTES:
             return batch
-        return 2 ** (max(_USUAL_KV_BYTES // kv_bytes, 1).bit_length() - 1)
+        return 1 << (max(_USUAL_KV_BYTES // kv_bytes, 1).bit_length() - 1)
 
     @cached_property
     def spec(self) -> Spec:
         values = {each.name: getattr(self, each.name) for each in _COMPILED_IN}
         values |= {each.name: bool(values[each.name]) for each in _COMPILED_IN if each.type is bool}
-        return Spec(**values | {"varlen": self.varlen and not self.cache})
+        values["varlen"] = self.varlen and not self.cache
+        return Spec(**values)
 
     @property
     def cache(self) -> bool:

@@ -53,9 +53,8 @@ def _indices(name: str, given: Any, shape: str, rank: int, sequences: int | None
         raise ValueError(f"{name} must be an int32 tensor of {shape}")
     if sequences is not None and given.shape[0] != sequences:
         raise ValueError(f"{name} is for {given.shape[0]} sequences, and q has {sequences}")
-    if given.dtype != torch.int32:
-        given = given.clamp(-1, _LARGEST_INT32).int()
-    return given if given.stride(-1) == 1 else given.clone(memory_format=torch.contiguous_format)
+    words = given if given.dtype == torch.int32 else given.clamp(-1, _LARGEST_INT32).int()
+    return words if words.stride(-1) == 1 else words.clone(memory_format=torch.contiguous_format)
 
 
 def _lengths(cache_seqlens: Any, sequences: int, q: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ def _lengths(cache_seqlens: Any, sequences: int, q: Tensor) -> Tensor:
 def _scale(name: str, given: Any, kv_heads: int) -> dict[str, Any]:
     if not isinstance(given, Tensor):
         number: Any = 1.0 if given is None else given
-        is_number = isinstance(number, int | float | Real) and 1e-38 < number < 1e38
+        is_number = isinstance(number, int | float | Real) and 1e-38 < float(number) < 1e38
         _require(is_number, f"{name} must be a float32 tensor, or a finite number over 0")
         return {f"{name}_number": float(number)}
     if not (given.is_floating_point() and given.shape in ((), (1,), (kv_heads,))):
@@ -133,6 +132,6 @@ def checked_sinks(sinks: Any, q: Tensor) -> Tensor:
 
 
 def checked_longest(max_seqlen_q: Any) -> Any:
-    whole = max_seqlen_q is None or (isinstance(max_seqlen_q, int | torch.SymInt | Integral) and max_seqlen_q >= 0)
-    _require(whole, "max_seqlen_q must be an int of 0 or more")
+    whole = isinstance(max_seqlen_q, int | torch.SymInt | Integral)
+    _require(max_seqlen_q is None or (whole and max_seqlen_q >= 0), "max_seqlen_q must be an int of 0 or more")
     return max_seqlen_q

@@ -13,7 +13,7 @@ from fmhatune.operations.cached.reference import bits_of, stored
 from fmhatune.operations.forward.arguments import scalars_of
 from fmhatune.operations.forward.cases import make_extreme, make_rows, make_sinks, problem_for
 from fmhatune.operations.operation import Case
-from fmhatune_kernels.problem import Problem, Spec, Window
+from fmhatune_kernels.problem import FIELDS, Problem, Spec, Window
 
 _NO_PAGE = 2**31 - 1
 _NAN_BITS = -1
@@ -24,9 +24,10 @@ def hard_cases(spec: Spec) -> list[Case]:
 
     def case(name: str, lengths: list[tuple[int, int]], window: Window, softcap: float, **options: Any) -> Case:
         queries, keys = zip(*lengths, strict=True)
-        sizes = {name: options.pop(name) for name in ("heads", "kv_heads", "page_size", "lse") if name in options}
+        own: dict[str, Any] = {"page_size": 16}
+        own |= {name: options.pop(name) for name in list(options) if name in FIELDS}
         problem = problem_for(spec, max(queries), max(keys), window, softcap)
-        problem = replace(problem, batch=len(lengths), varlen=len(set(queries)) > 1, **{"page_size": 16} | sizes)
+        problem = replace(problem, batch=len(lengths), varlen=len(set(queries)) > 1, **own)
         return Case(name, problem, packing=tuple(lengths), **options)
 
     # More sequences than a warp has lanes, so that a search among them takes two rounds.
@@ -79,7 +80,7 @@ def _pool(rows: torch.Tensor, cached: torch.Tensor, table: torch.Tensor | None, 
     if table is None:
         return rows
     used = table != _NO_PAGE
-    return bits.unflatten(1, (-1, case.problem.page_size or 1))[used][table[used].argsort()].view(rows.dtype)
+    return bits.view(*table.shape, -1, *rows.shape[2:])[used][table[used].argsort()].view(rows.dtype)
 
 
 def _lead_astray(call: dict[str, Any]) -> None:

@@ -57,7 +57,8 @@ class _Cache:
 
     def gather(self, name: str, sequence: int, length: int) -> torch.Tensor:
         exists, slots = self._slots(sequence, 0, length)
-        pool, scale = self.pools[name], self._call.get(f"{name}_scale")
+        pool: torch.Tensor = self.pools[name]
+        scale: torch.Tensor | None = self._call.get(f"{name}_scale")
         rows = pool.new_zeros((length, *pool.shape[2:]), dtype=torch.float32 if scale is None else torch.float64)
         rows[exists] = bits_of(pool)[slots].view(pool.dtype).to(rows.dtype)
         return rows if scale is None else rows * scale[:, None]
