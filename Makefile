@@ -11,6 +11,9 @@ run: setup
 measure: setup
 	$(VENV)/bin/tune qualify --time $(TIME) --out qualify.tar.gz
 
+# Each test process has a core, so torch must start no threads of its own.
+test test-all: export OMP_NUM_THREADS = 1
+
 test: setup
 	$(VENV)/bin/pytest --numprocesses auto --dist worksteal -m "not slow"
 

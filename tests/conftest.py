@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from contextlib import closing
@@ -9,6 +10,7 @@ import pytest
 from fmhatune.build import compiler as compiling
 from fmhatune.build import link
 from fmhatune.build.provider import open_provider
+from fmhatune.catalog.space import Space
 from fmhatune.devices.gpu import Gpu
 from fmhatune.host import machine
 from support.standins import CARD
@@ -20,6 +22,10 @@ os.environ["FMHATUNE_CACHE"] = str(Path(os.environ.get("FMHATUNE_CACHE") or ROOT
 
 def pytest_addoption(parser):
     parser.addoption("--bundle", type=lambda text: Path(text).absolute(), help="kernels for the GPU tests")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk torch, Transformers and all else that the tests import.
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +40,22 @@ def pytest_runtest_setup(item):
 def away_from_the_checkout(tmp_path, monkeypatch):
     """So that the defaults, results.db and configs/, are never the committed ones."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spaces_listed_once():
+    """Listing a space takes a second or two, and hundreds of tests ask for the same few."""
+    listed, list_space = {}, Space.of
+
+    def space_of(family, spec, narrowing=None):
+        key = (family.plan, family.default, family.knobs, tuple(family.lacks(spec)), spec, repr(narrowing or {}))
+        if key not in listed:
+            listed[key] = list_space(family, spec, narrowing)
+        return listed[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Space, "of", space_of)
+        yield
 
 
 @pytest.fixture(scope="session")

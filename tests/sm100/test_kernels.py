@@ -16,11 +16,12 @@ from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Spec
 from fmhatune_kernels.sm100 import FAMILY
 from support.attention_cases import CASES, attention_by
-from support.samples import default, name
+from support.samples import default, slow_for_sizes_alone
 
 pytestmark = pytest.mark.dsl
 SPECS = [Spec(64, "fp16", True), Spec(128, "bf16", False), Spec(256, "bf16", True), Spec(64, "bf16", False)]
 
+SIZES = ["tile_n", "kv_stages", "softmax_registers", "poly_percent"]
 SMALL = {"tile_m": 128, "tile_n": 64, "thread_layout": "1wg", "rescale": "lazy", "mma_order": "awaited", "ctas": 1}
 
 
@@ -59,7 +60,7 @@ def test_default_configs_pass_the_gate_and_spill_nothing(compiler, hd, causal):
     assert (verdict.status, verdict.detail, artifact.resources.spill_bytes) == ("ok", None, 0)
 
 
-@pytest.mark.parametrize("variant", sample(), ids=name)
+@pytest.mark.parametrize("variant", slow_for_sizes_alone(sample(), SIZES))
 def test_every_knob_value_passes_the_gate(compiler, variant):
     artifact = compiler.fetch(variant)
     assert artifact.error is None
@@ -69,7 +70,7 @@ def test_every_knob_value_passes_the_gate(compiler, variant):
     assert (verdict.status, verdict.detail) == ("ok", None)
 
 
-@pytest.mark.parametrize("p_path", ["tmem", "smem"])
+@pytest.mark.parametrize("p_path", ["tmem", pytest.param("smem", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_known_answers(compiler, case, p_path):
     def kernel_for(spec):

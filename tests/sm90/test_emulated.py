@@ -13,7 +13,7 @@ from fmhatune.records import Variant
 from fmhatune_kernels.problem import HEAD_SIZES, Problem, Spec
 from fmhatune_kernels.sm90 import FAMILY
 from support.attention_cases import CASES, attention_by
-from support.samples import covering, default, name
+from support.samples import covering, default, slow_for_sizes_alone
 
 pytestmark = pytest.mark.dsl
 SPECS = [Spec(64, "fp16", True), Spec(128, "bf16", False), Spec(256, "bf16", True), Spec(64, "bf16", False)]
@@ -32,7 +32,7 @@ def test_default_configs_pass_the_gate_and_spill_nothing(compiler, hd, causal):
     assert (verdict.status, verdict.detail, artifact.resources.spill_bytes) == ("ok", None, 0)
 
 
-@pytest.mark.parametrize("variant", covering("sm90", SPECS), ids=name)
+@pytest.mark.parametrize("variant", slow_for_sizes_alone(covering("sm90", SPECS), ["tile_n", "kv_stages"]))
 def test_every_knob_value_passes_the_gate(compiler, variant):
     artifact = compiler.fetch(variant)
     assert artifact.error is None
@@ -92,7 +92,7 @@ def test_exponentiating_early_passes_the_gate_and_keeps_a_nan_to_its_row(compile
     torch.testing.assert_close(attend(q, k, v)[0], expected, atol=4e-3, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("hd", [8, 48, 88])
+@pytest.mark.parametrize("hd", [*(pytest.param(hd, marks=pytest.mark.slow) for hd in (8, 48)), 88])
 def test_a_row_stored_from_registers_may_end_at_any_lane(compiler, hd):
     variant = default("sm90", hd, causal=True)
     artifact = compiler.fetch(Variant("sm90", variant.spec, {**variant.config, "o_path": "rmem"}))

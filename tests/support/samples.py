@@ -5,6 +5,8 @@ import random
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from fmhatune.catalog.families import families_of, family_of
 from fmhatune.catalog.space import Space, generators_for
 from fmhatune.records import Variant
@@ -29,6 +31,16 @@ def covering(arch, specs, seed=0):
             missing.difference_update(enumerate(point))
             variants.append(Variant(arch, spec, space.config(point)))
     return variants
+
+
+def slow_for_sizes_alone(variants, sizes):
+    """The variants as parameters. One is `slow` if it adds only values of the `sizes` knobs to those before it."""
+    seen, parameters = set(), []
+    for variant in variants:
+        kinds = {("spec", variant.spec), *(pair for pair in variant.config.items() if pair[0] not in sizes)}
+        parameters.append(pytest.param(variant, id=name(variant), marks=[pytest.mark.slow] * (kinds <= seen)))
+        seen |= kinds
+    return parameters
 
 
 def default(arch, hd, dtype="bf16", causal=False):

@@ -9,6 +9,7 @@ import torch
 
 import fmhatune
 from fmhatune import emulator
+from fmhatune.build.compiler import Compiler
 from fmhatune.deploy import schema
 from fmhatune.operations.forward.reference import reference
 from support.samples import RIVALS
@@ -47,7 +48,8 @@ def test_one_final_race_decides_and_a_table_holds_both_winners(tune, script, mon
 
 
 @pytest.mark.dsl
-def test_two_launches_and_a_workspace_pass_the_gate_from_a_bundle(tune, no_gpu):
+def test_two_launches_and_a_workspace_pass_the_gate_from_a_bundle(tune, no_gpu, monkeypatch):
+    monkeypatch.setattr(Compiler, "fetch_fa4", lambda *_: None)  # The peer takes longer to build than both families.
     assert tune(f"build {PROBLEM} --trials 1 --out both.bundle --json --family", RIVALS).json["built"] == 2
     done = tune(f"check {PROBLEM} --set generator=staged --bundle both.bundle --dump launches --json")
     assert (done.json["config"], done.json["status"]) == (STAGED, "ok")

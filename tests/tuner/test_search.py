@@ -135,7 +135,7 @@ def test_results_of_another_study_are_not_reused(tune, monkeypatch, change):
 
 
 def test_several_problems_give_a_list(tune):
-    done = tune("fmha --hd 64 --seq 1k,4K --trials 1 --json")
+    done = tune("fmha --hd 64 --seq 1k,4K --set tile_n=128 --trials 1 --json")
     assert [(each["best"]["problem"]["seq"], each["best"]["problem"]["batch"]) for each in done.json] == [
         (1024, 16),
         (4096, 4),
@@ -143,7 +143,7 @@ def test_several_problems_give_a_list(tune):
 
 
 def test_the_table_has_the_best_beside_the_peers(tune):
-    out = tune("fmha --hd 64 --seq 4k --trials 3").out
+    out = tune("fmha --hd 64 --seq 4k --set tile_n=96,128 --trials 3").out
     assert "batch=4 heads=32 kv_heads=32 dtype=bf16" in out
     assert "(the best)" in out
     assert "ours is 1.100x" in out

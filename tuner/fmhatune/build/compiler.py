@@ -22,6 +22,9 @@ from fmhatune_kernels.fingerprint import text_fingerprint
 from fmhatune_kernels.problem import Problem, Spec
 
 _BUILD_SECONDS, _FA4_SECONDS = 300, 600
+_COMPILE = "fmhatune.build.worker:compile_into"
+# The DSL imports these in mid-compile, and the first brings torch. A compile starts no CUDA, so it may inherit them.
+_IMPORTED_LATE = ("tvm_ffi", "cutlass.utils")
 _MAX_JOBS = 16  # Each takes up to 700 MB.
 
 
@@ -35,7 +38,7 @@ class Compiler(KernelProvider):
     """Provides any legal variant, by compiling it."""
 
     compiles = True
-    entry_point = "fmhatune.build.worker:compile_into"
+    entry_point = _COMPILE
 
     def __init__(self, jobs: int | None = None, family: Path | None = None) -> None:
         self._file = family and family.absolute()
@@ -91,7 +94,8 @@ class Compiler(KernelProvider):
                 raise UsageError("the compiler has been closed")
             if target not in self._fork_servers:
                 dsl = {"CUTE_DSL_ARCH": target, "CUTE_DSL_KEEP": "ptx,cubin"} if target else {}
-                preload = [self.entry_point.partition(":")[0]] if target else []
+                late = _IMPORTED_LATE if self.entry_point == _COMPILE else ()
+                preload = [self.entry_point.partition(":")[0], *late] if target else []
                 self._fork_servers[target] = ForkServer(preload, {**dsl, "CUDA_VISIBLE_DEVICES": ""})
             return self._fork_servers[target]
 
