@@ -44,6 +44,7 @@ UNTUNED = [
     replace(PAGED, seq_k=1024),
     replace(MIXED, seq=512, seq_k=2048),
     replace(MIXED, seq=4096, seq_k=4096),
+    replace(MIXED, kv_dtype="fp8"),
 ]
 
 

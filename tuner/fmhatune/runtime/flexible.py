@@ -4,14 +4,19 @@
 a class of sizes does the same work: it looks the plan up, allocates its outputs, and launches.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from fmhatune.launch.call import DTYPES, TMA_ALIGNMENT, Call, is_wanted, placeholder_shape, with_regular_strides
+from fmhatune.launch.call import (
+    TMA_ALIGNMENT,
+    Call,
+    completed,
+    is_wanted,
+    with_regular_strides,
+)
 from fmhatune.runtime import shortcuts
 from fmhatune.runtime.backend import LoadedKernel
 from fmhatune.runtime.planned import readable
@@ -30,49 +35,50 @@ def made_plain(tensor: Tensor) -> Tensor:
     return with_regular_strides(readable(tensor))
 
 
+class _Fresh(NamedTuple):
+    """An output or a workspace. Each of `open_sizes` is an axis of it, and the input and axis that give its size."""
+
+    name: str
+    first_shape: tuple[int, ...]
+    open_sizes: list[tuple[int, str, int]]
+    allocate: Callable[[tuple[int, ...]], Tensor]
+
+
 class FlexiblePlan:
     """Launches one kernel on calls that have the same optional inputs and scalars as a first one, and any sizes."""
 
     def __init__(self, kernel: LoadedKernel, first: Call, scalars: Mapping[str, Any]) -> None:
-        signature, self._device = kernel.signature, first["q"].device
+        signature = kernel.signature
+        optional = (each for each in with_role(signature, "input") if each.condition)
+        conditions = {str(each.condition): int(each.name in first) for each in optional}
+        call = completed(signature, {**conditions, **scalars, **first}, kernel.sm_count)
+        fresh = [each for each in with_role(signature, "output", "workspace") if is_wanted(each, call)]
+        varying = {*first, *(each.name for each in fresh)}
+        self._constants = {each.name: call.get(each.name) for each in signature if each.name not in varying}
         inputs = [each for each in with_role(signature, "input") if each.name in first]
-        conditions = {
-            each.condition: int(each.name in first) for each in with_role(signature, "input") if each.condition
-        }
-        self._constants: dict[str, Any] = {**conditions, **scalars, "sm_count": kernel.sm_count}
+        axes = {size: (each.name, axis) for each in reversed(inputs) for axis, size in enumerate(each.shape)}
+
+        def fresh_tensor(argument: Argument) -> _Fresh:
+            like = call[argument.name]
+            open_sizes = [
+                (at, *axes[size]) for at, size in enumerate(argument.shape) if isinstance(size, str) and size in axes
+            ]
+            return _Fresh(
+                argument.name, tuple(like.shape), open_sizes, shortcuts.any_allocator(like.dtype, like.device)
+            )
+
+        self._fresh = list(map(fresh_tensor, fresh))
         self._entry_point, self._arrange = kernel.entry_point, itemgetter(*(each.name for each in signature))
-        self._axes = {size: (each.name, axis) for each in reversed(inputs) for axis, size in enumerate(each.shape)}
-        self._fixed, self._varying = [], []
-        for argument in (each for each in signature if each not in inputs and each.role != "scalar"):
-            if argument.role == "unused":
-                self._constants[argument.name] = None
-            elif not is_wanted(argument, self._constants):
-                self._constants[argument.name] = self._empty(argument, placeholder_shape(argument))
-            elif all(isinstance(size, int) or size in self._constants for size in argument.shape):
-                self._fixed.append((argument.name, shortcuts.allocator(self._allocate(argument, first))))
-            else:
-                self._varying.append(argument)
-
-    def _empty(self, argument: Argument, shape: Sequence[int]) -> Tensor:
-        return torch.empty(shape, dtype=DTYPES[argument.dtype], device=self._device)
-
-    def _allocate(self, argument: Argument, call: Call) -> Tensor:
-        def resolved(size: Any) -> Any:
-            if isinstance(size, int) or size in self._constants:
-                return self._constants.get(size, size)
-            name, axis = self._axes[size]
-            return call[name].shape[axis]
-
-        return self._empty(argument, [resolved(size) for size in argument.shape])
 
     def completed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The whole call, with new tensors for the workspace and for the outputs that `values` lacks."""
         call = {**self._constants, **values}
-        for name, allocate in self._fixed:
-            call[name] = allocate()
-        for argument in self._varying:
-            if argument.name not in call:
-                call[argument.name] = self._allocate(argument, call)
+        for name, first_shape, open_sizes, allocate in self._fresh:
+            if name not in call:
+                shape = list(first_shape)
+                for at, source, axis in open_sizes:
+                    shape[at] = call[source].size(axis)
+                call[name] = allocate(tuple(shape))
         return call
 
     def launch(self, call: Call) -> None:

@@ -5,7 +5,8 @@ Each is looked up when it is needed. A torch that lacks one gives the same resul
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
+from itertools import accumulate
+from operator import attrgetter, mul
 from typing import Any
 
 import torch
@@ -30,15 +31,29 @@ def may_skip_dispatcher(tensor: Any) -> bool:
     return not is_dynamo_compiling() and type(tensor) is Tensor and not _dispatch_modes() and not _jit_is_tracing()
 
 
-def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """Makes new tensors like this one. torch.compile's way skips the dispatcher, but knows only the current GPU."""
-    layout, dtype, index = (tuple(like.shape), like.stride()), like.dtype, like.get_device()
-    public = partial(torch.empty_strided, *layout, dtype=dtype, device=like.device)
+def _empty_strided(dtype: torch.dtype, device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...]], Tensor]:
+    """Makes tensors of a shape and strides. torch.compile's way is quicker, but knows only the current GPU."""
+    public = partial(torch.empty_strided, dtype=dtype, device=device)
     direct, current_device = _private("_C._dynamo.guards._empty_strided_cuda"), _private("_C._cuda_getDevice")
-    if not (like.is_cuda and direct and current_device):
+    if not (device.type == "cuda" and direct and current_device):
         return public
-    quick = partial(direct, *layout, dtype)
-    return quick if torch.cuda.device_count() == 1 else lambda: quick() if current_device() == index else public()
+    alone, index = torch.cuda.device_count() == 1, device.index
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return direct(shape, strides, dtype) if alone or current_device() == index else public(shape, strides)
+
+    return allocate
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Makes new tensors like this one."""
+    return partial(_empty_strided(like.dtype, like.device), tuple(like.shape), like.stride())
+
+
+def any_allocator(dtype: torch.dtype, device: torch.device) -> Callable[[tuple[int, ...]], Tensor]:
+    """Makes new contiguous tensors of any shape."""
+    empty_strided = _empty_strided(dtype, device)
+    return lambda shape: empty_strided(shape, tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1])
 
 
 def likeness_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
