@@ -1,9 +1,6 @@
 """The Hopper backward family: one, two or three passes of one kernel, between `prepare` and `finish`.
 
-In a *pass*, a CTA holds a *resident* tile of one side, keys or queries, and accumulates its gradients in registers
-while the other side's tiles *stream* past. A *step* handles one streamed tile. Each side has a *score* tensor (Q or K),
-from which S comes, and a *value* tensor (dO or V), from which dP comes. The rows of S, dP, P and dS are always the
-resident side's, so a pass over keys holds them transposed.
+`fmhatune_kernels.backward.passes` has the words for a pass. Here the resident side's gradients are in registers.
 """
 
 from typing import Any

@@ -9,15 +9,16 @@ from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode
 from cutlass.cute.nvgpu.warpgroup import wait_group
 
+from fmhatune_kernels.backward.cta import Step, resident_and_streamed
+from fmhatune_kernels.backward.passes import FLOAT_BYTES
 from fmhatune_kernels.backward.q_tiles import run_of, vector_at
+from fmhatune_kernels.backward.work import Work
 from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.device.pipeline import Pipeline
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.sm90 import epilogue, fragments
-from fmhatune_kernels.sm90.backward.cta import Cta, Step, ds_buffer, resident_and_streamed
+from fmhatune_kernels.sm90.backward.cta import Cta, ds_buffer
 from fmhatune_kernels.sm90.backward.gemm import FactorStore, held, make_mma, pin, transposed
-from fmhatune_kernels.sm90.backward.plan import FLOAT_BYTES
-from fmhatune_kernels.sm90.backward.work import Work
 from fmhatune_kernels.sm90.fragments import by_rows, column_of, lane_in_row, row_of
 from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP
 

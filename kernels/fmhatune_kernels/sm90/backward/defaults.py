@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from fmhatune_kernels.backward.passes import with_suited_heads
 from fmhatune_kernels.family import Config, Illegal
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.sm90.backward.plan import make_plan
 
 _SMS = 132
-_LEAST_OCCUPANCY = 0.8  # Below this, work tiles of one query head are worth the sum that follows them.
 
 _COMMON: Config = {
     "generator": "backward",
@@ -49,12 +49,5 @@ def default_config(spec: Spec) -> Config:
 
 
 def suggest(problem: Problem) -> Config:
-    """The default, with a work tile for each query head if those of the KV heads would leave many SMs idle."""
     config = default_config(problem.spec)
-    keys = [seq_k for _, seq_k in problem.lengths] if problem.varlen else [problem.seq_k] * problem.batch
-    rows = make_plan(problem.spec, config).passes[-1].resident_rows
-    work_tiles = problem.kv_heads * sum(-(-seq_k // rows) for seq_k in keys)
-    # Under a causal mask a long work tile and a short one make an even share.
-    shares = -(-work_tiles // 2) if problem.causal and not problem.window else work_tiles
-    occupancy = shares / (-(-shares // _SMS) * _SMS)
-    return {**config, "heads": "one"} if problem.heads > problem.kv_heads and occupancy < _LEAST_OCCUPANCY else config
+    return with_suited_heads(config, problem, make_plan(problem.spec, config).passes[-1].resident_rows, _SMS)

@@ -11,12 +11,13 @@ from cutlass.cute.nvgpu import OperandMajorMode
 
 from fmhatune_kernels.backward import bulk
 from fmhatune_kernels.backward.finish import DqOrder
+from fmhatune_kernels.backward.passes import FLOAT_BYTES
 from fmhatune_kernels.backward.q_tiles import FLOATS, copy_floats, run_of, vector_at
 from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.sm90 import fragments
 from fmhatune_kernels.sm90.backward.cta import Cta, ds_buffer
 from fmhatune_kernels.sm90.backward.gemm import held, make_mma, transposed
-from fmhatune_kernels.sm90.backward.plan import FLOAT_BYTES, Pass
+from fmhatune_kernels.sm90.backward.plan import Pass
 from fmhatune_kernels.sm90.plan import MMA_ROWS
 
 _LANES, _WARPS = 32, 4

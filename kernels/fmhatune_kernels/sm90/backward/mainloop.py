@@ -6,11 +6,12 @@ A step has two batches of GEMMs: S and dP, and then the gradients. The arithmeti
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu.warpgroup import wait_group
 
+from fmhatune_kernels.backward.cta import Step
+from fmhatune_kernels.backward.work import Work
 from fmhatune_kernels.sm90.backward.consumer import FIRST_FREE_BARRIER, Consumer
-from fmhatune_kernels.sm90.backward.cta import Step, ds_buffer
+from fmhatune_kernels.sm90.backward.cta import ds_buffer
 from fmhatune_kernels.sm90.backward.dq import DqAdder
 from fmhatune_kernels.sm90.backward.plan import DS_BUFFERS
-from fmhatune_kernels.sm90.backward.work import Work
 from fmhatune_kernels.sm90.plan import WARPGROUP
 
 

@@ -9,11 +9,11 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu.warpgroup import wait_group
 
+from fmhatune_kernels.backward.cta import Step
+from fmhatune_kernels.backward.work import Work
 from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.sm90.backward.consumer import FIRST_FREE_BARRIER, Consumer, sync_consumer
-from fmhatune_kernels.sm90.backward.cta import Step
 from fmhatune_kernels.sm90.backward.dq import DqAdder
-from fmhatune_kernels.sm90.backward.work import Work
 from fmhatune_kernels.sm90.plan import WARPGROUP
 
 

@@ -4,9 +4,10 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from fmhatune_kernels import family
+from fmhatune_kernels.backward.passes import FLOAT_BYTES, BasePass, Stages, gradients_by_pass
 from fmhatune_kernels.backward.workspace import Workspace
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Spec
@@ -20,7 +21,6 @@ from fmhatune_kernels.sm90.plan import (
     WORKING_REGISTERS,
 )
 
-FLOAT_BYTES = 4
 DS_BUFFERS = 2  # in a pass that adds to dQ, where each consumer reads the other's dS
 _WIDEST_GEMM_OF_THREE = 192  # columns. ptxas holds each instruction to the 128 registers of a thread at launch.
 
@@ -35,40 +35,11 @@ def swizzle_columns(columns: int) -> int:
     return math.gcd(columns, 64)
 
 
-class Stages(NamedTuple):
-    """The stages of a pass's four pipelines. A pass that needs no dP has none for its resident value tensor."""
-
-    resident_score: int
-    resident_value: int
-    streamed_score: int
-    streamed_value: int
-
-
 @dataclass(frozen=True)
-class Pass:
-    """One launch of the main kernel, which computes the `gradients`. Where dQ is alone, the queries are resident."""
+class Pass(BasePass):
+    """A pass on Hopper."""
 
-    spec: Spec
     config: Config
-    gradients: tuple[str, ...]
-
-    @property
-    def over_keys(self) -> bool:
-        """Whether the resident side is the keys."""
-        return self.gradients != ("dq",)
-
-    @property
-    def needs_ds(self) -> bool:
-        return self.gradients != ("dv",)
-
-    @property
-    def has_dv(self) -> bool:
-        return "dv" in self.gradients
-
-    @property
-    def adds_to_dq(self) -> bool:
-        """Whether each step also computes a part of the streamed tile's dQ, and adds it to the accumulator."""
-        return self.over_keys and "dq" in self.gradients
 
     @property
     def hd(self) -> int:
@@ -88,16 +59,8 @@ class Pass:
         return self.adds_to_dq and LAYOUTS[self.config.thread_layout][1]
 
     @property
-    def persistent(self) -> bool:
-        return self.config.schedule == "persistent"
-
-    @property
     def resident_rows(self) -> int:
         return self.warpgroups * MMA_ROWS
-
-    @property
-    def streamed_rows(self) -> int:
-        return self.config.tile_m if self.over_keys else self.config.dq_tile_n
 
     @property
     def dq_piece(self) -> tuple[int, int]:
@@ -185,9 +148,7 @@ class Plan:
 
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
-        apart = [name for name, alone in (("dv", self.config.dv_pass), ("dq", self.config.dq_path == "pass")) if alone]
-        together = tuple(name for name in ("dk", "dv", "dq") if name not in apart)
-        return tuple(Pass(self.spec, self.config, gradients) for gradients in (*zip(apart), together))
+        return tuple(Pass(self.spec, self.config, gradients) for gradients in gradients_by_pass(self.config))
 
     @property
     def workspace(self) -> Workspace:
