@@ -1,18 +1,16 @@
 import json
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from fmhatune.report.notebook import Notebook
-from fmhatune.report.views import Views
 
 
 @pytest.mark.parametrize(
     ("database", "shown", "absent"),
     [
-        ("shipped", "FlashAttention-4", "estimated TFLOP/s"),
+        ("shipped", "Lead over FlashAttention-4", "estimated TFLOP/s"),
         ("emulated", "nothing was timed", "Measured:"),
         ("empty", "tune fmha", "vnd.plotly"),
     ],
@@ -36,12 +34,3 @@ def test_each_selector_follows_the_one_above(emulated, tune, script):
     before = notebook.variant.value
     notebook.card.index = 1
     assert (len(notebook.problem.options), notebook.variant.value in (None, before)) == (1, False)
-
-
-def test_the_shipped_results_fill_every_view(shipped):
-    views = Views(Path("results.db"))
-    card = next(iter(views.cards.values()))
-    key = next(key for key, name in card.problems().items() if name.startswith("hd=64 seq=4096"))
-    figures = {section.title: len(section.figures) for section in views.problem(key)}
-    assert (card.kind, figures["Every variant"], figures["The P path"]) == ("measured", 2, 1)
-    assert figures["What the knobs are worth"] == 5

@@ -22,7 +22,21 @@ def test_it_answers_as_the_commands_do_and_sees_new_results(client, tune):
         add(time_us=us, config={"tile_n": int(us)})
         assert client.get("/api/best?hd=64&seq=4k").json() == tune("best --hd 64 --seq 4k --json").json
     assert client.get("/api/export").json() == tune("export --json").json
-    assert {"/api/best", "/api/export", "/api/results"} == client.get("/openapi.json").json()["paths"].keys()
+    routes = client.get("/openapi.json").json()["paths"].keys()
+    assert routes == {"/api/best", "/api/export", "/api/knobs", "/api/results"}
+
+
+def test_knobs_and_results_give_the_speeds_that_the_page_does(shipped, client):
+    worths = client.get("/api/knobs?hd=64&seq=4k").json()
+    assert [each["effect"] for each in worths] == sorted((each["effect"] for each in worths), reverse=True)
+    found = {each["knob"]: (round(each["effect"], 3), each["pairs"]) for each in worths}
+    assert (found["p_path"], found["ctas"]) == ((0.119, 2), (0.006, 9))
+    (tenth,) = [
+        r
+        for r in client.get("/api/results?hd=128&seq=4k&causal=false").json()["results"]
+        if r.get("raw_tflops", 0) > 775
+    ]
+    assert round(tenth["tflops"], 1) == 729.7
 
 
 def test_lists_come_in_pages(client):
@@ -45,6 +59,8 @@ def test_lists_come_in_pages(client):
         ("/api/export?hd=64&seq=16,384", 404, "read as two lengths"),
         ("/api/export?window=3", 422, "window"),
         ("/api/export?softcap=nan", 422, "softcap"),
+        ("/api/knobs?hd=64", 422, "seq"),
+        ("/api/knobs?hd=64&seq=1k", 404, "no result"),
         ("/api/results?limit=100000", 422, "limit"),
         ("/view/problem/none", 404, "no such view"),
     ],

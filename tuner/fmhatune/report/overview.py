@@ -1,101 +1,141 @@
-"""One card's best throughput for each problem, beside the peers."""
+"""One card's best speed for each problem, beside the peers."""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pandas
 
-from fmhatune.records import PeerResult, Result, Study
-from fmhatune.report.parts import SPEED, Figure, Kind, Section, axis, bars, figure, inert
-from fmhatune_kernels.problem import Problem
+from fmhatune.records import PeerResult, Result
+from fmhatune.report import names
+from fmhatune.report.answer import PEER_NAMES
+from fmhatune.report.parts import Figure, Section, axis, bars, counted, figure, inert, rows_axis
+from fmhatune.report.scale import GB_PER_S, TFLOPS, Ceiling, Scale
 
-Peers = Mapping[Study, Sequence[PeerResult]]
-
-_PEERS = {"fa4": ("FlashAttention-4", "#43a047"), "cudnn": ("cuDNN", "#8e6bbf"), "flash": ("torch flash", "#c9c2b8")}
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first that is part of a card's name counts.
-_PEAKS = {"PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "GB200": 2500, "B200": 2250, "GB300": 2500, "B300": 2250}
-_COLUMNS, _MOST_PANELS, _MOST_BARS, _MOST_ROWS = 3, 18, 12, 2000
-
-
-def speed(result: Result) -> float | None:
-    return result.tflops if result.study.gpu else result.estimated_tflops
-
-
-def _panel(problem: Problem) -> str:
-    heads = f", {problem.heads}/{problem.kv_heads} heads" if problem.heads != problem.kv_heads else ""
-    return f"{problem.spec}{heads}".replace(", bf16", "")
+_OURS = "fmhatune"
+_PEER_COLOURS = {"fa4": "#43a047", "cudnn": "#8e6bbf"}
+_OTHER_PEER = "#c9c2b8"
+_TITLES = {TFLOPS: "The best throughput", GB_PER_S: "The best throughput where memory sets the pace"}
+_COLUMNS, _FEWEST_PLACES = 3, 3  # A panel has room for so many problems, so that one bar does not fill it.
+_MOST_PANELS, _MOST_BARS, _MOST_NAMED, _MOST_ROWS = 18, 12, 24, 2000
+_LEAD = "over the better peer"
 
 
-def _length(length: int) -> str:
-    return f"{length // 1024}k" if length % 1024 == 0 else str(length)
+class Best(NamedTuple):
+    """A problem's winner. `key` is the problem's id."""
+
+    key: str
+    scale: Scale
+    result: Result
+    peers: Sequence[PeerResult]
+
+    @property
+    def peer_speeds(self) -> dict[str, float]:
+        in_order = sorted(self.peers, key=lambda peer: _peer_order(peer.name))
+        return {peer.name: self.scale.rate(peer.time_us) for peer in in_order if peer.time_us}
 
 
-def _ticks(problems: Sequence[Problem]) -> list[str]:
-    """Each problem's label on an axis: its length, and whatever else tells it from the others."""
-    words = [problem.words() for problem in problems]
-    ticks = [_length(p.seq) + f" over {_length(p.seq_k)}" * (p.seq != p.seq_k) for p in problems]
-    if len(set(ticks)) < len(ticks):
-        differing = [n for n in words[0] if n not in ("seq", "seq_k") and len({each.get(n) for each in words}) > 1]
-        ticks = ["<br>".join([t, *(f"{n} {w.get(n)}" for n in differing)]) for t, w in zip(ticks, words, strict=True)]
-    return ticks
+def _peer_order(name: str) -> tuple[int, str]:
+    return list(PEER_NAMES).index(name) if name in PEER_NAMES else len(PEER_NAMES), name
 
 
-def throughput(kind: Kind, bests: Sequence[Result], peers: Peers) -> Figure:
-    panels: dict[str, list[Result]] = {}
-    for best in sorted(
-        bests, key=lambda r: (r.study.problem.heads != r.study.problem.kv_heads, r.study.problem.causal)
-    ):
-        panels.setdefault(_panel(best.study.problem), []).append(best)
-    card = bests[0].study.gpu or ""
-    peak = next((peak for name, peak in _PEAKS.items() if name in card and "MIG" not in card), None)
+def _bars_of(members: Sequence[Best], ticks: list[str], across: str = "x", along: str = "y") -> list[dict[str, Any]]:
+    """One panel's traces: ours, and then each peer's. The speeds go `along` one axis."""
+    kind = members[0].scale.kind
+    series = {_OURS: ([best.scale.speed(best.result) for best in members], bars(kind))}
+    raced = {name for best in members for name in best.peer_speeds}
+    for peer in sorted(raced, key=_peer_order):
+        look = bars(kind, _PEER_COLOURS.get(peer, _OTHER_PEER))
+        series[inert(PEER_NAMES.get(peer, peer))] = [best.peer_speeds.get(peer) for best in members], look
+    shared = {"type": "bar", across: ticks, "customdata": [best.key for best in members], f"{along}hoverformat": ".1f"}
+    return [{**shared, "name": name, along: speeds, "marker": look} for name, (speeds, look) in series.items()]
+
+
+def _ceiling_line(ceiling: Ceiling, **place: Any) -> dict[str, Any]:
+    return {"type": "line", "line": {"dash": "dot", "width": 1}, "name": ceiling.name, "showlegend": True, **place}
+
+
+def _by_name(bests: Sequence[Best]) -> Figure:
+    """A row of bars for each problem. Those that memory bounds differ in too many ways to be set out by length."""
+    ticks = [names.short_name(best.result.study.problem) for best in bests]
+    traces = [trace | {"orientation": "h"} for trace in _bars_of(bests, ticks, "y", "x")]
+    ceiling = max(filter(None, (best.scale.ceiling for best in bests)), default=None)
+    lines = [_ceiling_line(ceiling, x0=ceiling.rate, x1=ceiling.rate, yref="paper", y0=0, y1=1)] if ceiling else []
+    height = 80 + len(bests) * (14 + 8 * len(traces))
+    return figure(traces, axis(bests[0].scale.label), rows_axis(), shapes=lines, height=height)
+
+
+def _by_length(panels: dict[str, list[Best]]) -> Figure:
     traces: list[dict[str, Any]] = []
     layout: dict[str, Any] = {"annotations": [], "shapes": []}
-    for number, (title, members) in enumerate(list(panels.items())[:_MOST_PANELS], 1):
-        members, n = members[:: math.ceil(len(members) / _MOST_BARS)], str(number) * (number > 1)
-        series = {"fmhatune": ([speed(best) for best in members], bars(kind))}
-        for key, (name, colour) in _PEERS.items():
-            rates = [next((p.tflops for p in peers.get(best.study, ()) if p.name == key), None) for best in members]
-            series |= {name: (rates, {**bars(kind), "color": colour})} if any(rates) else {}
-        place = {"x": _ticks([best.study.problem for best in members]), "xaxis": f"x{n}", "yaxis": f"y{n}"}
-        for name, (rates, look) in series.items():
-            legend = {"name": name, "legendgroup": name, "showlegend": all(trace["name"] != name for trace in traces)}
-            traces.append({"type": "bar", "y": rates, "marker": look, "yhoverformat": ".0f", **place, **legend})
-        layout[f"xaxis{n}"] = axis(type="category")
-        layout[f"yaxis{n}"] = axis(SPEED[kind] * (number % _COLUMNS == 1), **({"matches": "y"} if n else {}))
+    for number, (title, members) in enumerate(panels.items(), 1):
+        scale, n = members[0].scale, str(number) * (number > 1)
+        ticks = [names.size_name(best.result.study.problem).replace(", ", "<br>") for best in members]
+        for trace in _bars_of(members, ticks):
+            is_new = all(other["name"] != trace["name"] for other in traces)
+            traces.append(
+                trace | {"xaxis": f"x{n}", "yaxis": f"y{n}", "legendgroup": trace["name"], "showlegend": is_new}
+            )
+        margin = 0.5 + max(_FEWEST_PLACES - len(members), 0) / 2
+        layout[f"xaxis{n}"] = axis(type="category", range=[-margin, len(members) - 1 + margin])
+        layout[f"yaxis{n}"] = axis(scale.label * (number % _COLUMNS == 1), **({"matches": "y"} if n else {}))
         above = {"xref": f"x{n} domain", "yref": f"y{n} domain", "x": 0.5, "y": 1, "yanchor": "bottom"}
         layout["annotations"].append({"text": f"<b>{inert(title)}</b>", "showarrow": False, **above})
-        if peak:
-            across = {"xref": f"x{n} domain", "yref": f"y{n}", "x0": 0, "x1": 1, "y0": peak, "y1": peak}
-            legend = {"name": "data-sheet peak", "showlegend": not n}
-            layout["shapes"].append({"type": "line", "line": {"dash": "dot", "width": 1}, **across, **legend})
-    columns = min(len(panels), _COLUMNS)
-    rows = math.ceil(len(layout["annotations"]) / columns)
-    layout["grid"] = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.15}
+        if ceiling := next(filter(None, (best.scale.ceiling for best in members)), None):
+            across = {"xref": f"x{n} domain", "yref": f"y{n}", "x0": 0, "x1": 1, "y0": ceiling.rate, "y1": ceiling.rate}
+            layout["shapes"].append(_ceiling_line(ceiling, **across, showlegend=not layout["shapes"]))
+    rows = math.ceil(len(panels) / _COLUMNS)
+    layout["grid"] = {"rows": rows, "columns": _COLUMNS, "pattern": "independent", "xgap": 0.15, "ygap": 0.36}
     layout["legend"] = {"orientation": "h", "x": 0, "yref": "container", "y": 1, "yanchor": "top"}
-    layout["margin"] = {"l": 55, "r": 15, "t": 65, "b": 30}
-    return figure(traces, layout.pop("xaxis"), layout.pop("yaxis"), height=90 + 220 * rows, **layout)
+    layout["margin"] = {"l": 55, "r": 15, "t": 60, "b": 40}
+    return figure(traces, layout.pop("xaxis"), layout.pop("yaxis"), height=60 + 210 * rows, **layout)
 
 
-def best_table(kind: Kind, bests: Sequence[Result], peers: Peers) -> pandas.DataFrame:
-    rows = []
-    for best in bests:
-        ran = [peer for peer in peers.get(best.study, ()) if peer.tflops and peer.speedup]
-        row: dict[str, Any] = {"problem": str(best.study.problem), SPEED[kind]: round(speed(best) or math.nan, 1)}
-        if ran:
-            row["over the better peer"] = round(min(peer.speedup or 0 for peer in ran), 3)
-        rows.append(row | {peer.name: round(peer.tflops or 0, 1) for peer in ran})
-    return pandas.DataFrame(rows)
+def _row(best: Best) -> dict[str, Any]:
+    speed, ceiling = best.scale.speed(best.result), best.scale.ceiling
+    row: dict[str, Any] = {"problem": names.short_name(best.result.study.problem), best.scale.label: speed}
+    if speed and ceiling:
+        row[f"of the {ceiling.name}"] = f"{speed / ceiling.rate:.0%}"
+    if leads := [peer.speedup for peer in best.peers if peer.speedup]:
+        row[_LEAD] = round(min(leads), 3)
+    return row | best.peer_speeds
 
 
-def overview(kind: Kind, bests: Sequence[Result], peers: Peers) -> list[Section]:
-    if not bests:
-        return [Section("The best throughput", "No variant has passed.")]
-    bests = sorted(bests, key=lambda best: best.study.problem.order)
-    table, note = best_table(kind, bests, peers), f"By length, for {len(bests)} problem(s)."
-    if "over the better peer" in table:
-        ratios = table["over the better peer"].dropna()
-        mean = statistics.geometric_mean(ratios)
-        note += f" Ours is {mean:.2f} times the better peer in geometric mean, and {ratios.min():.2f} at worst."
-    return [Section("The best throughput", note, [throughput(kind, bests, peers)], [table.head(_MOST_ROWS)])]
+def _chart(unit: str, bests: Sequence[Best]) -> tuple[Figure, int]:
+    """The figure, and how many of the problems it has room for."""
+    if unit == GB_PER_S:
+        return _by_name(bests[:_MOST_NAMED]), len(bests[:_MOST_NAMED])
+    panels: dict[str, list[Best]] = {}
+    for best in sorted(bests, key=lambda each: _panel_order(each.result)):
+        panels.setdefault(names.short_name(best.result.study.problem, sizes=False), []).append(best)
+    drawn = {title: some[:: math.ceil(len(some) / _MOST_BARS)] for title, some in list(panels.items())[:_MOST_PANELS]}
+    return _by_length(drawn), sum(map(len, drawn.values()))
+
+
+def _section(unit: str, bests: Sequence[Best]) -> Section:
+    chart, count = _chart(unit, bests)
+    table = pandas.DataFrame(map(_row, bests), index=[best.key for best in bests])
+    note = f"The best variant of {'each of ' * (len(bests) > 1)}{counted(len(bests), 'problem')}."
+    if _LEAD in table and len(leads := table[_LEAD].dropna()) > 1:
+        mean = statistics.geometric_mean(leads)
+        note += f" Ours is {mean:.2f} times the better peer in geometric mean, and {leads.min():.2f} at worst."
+    if count < len(bests):
+        note += f" The chart has {count} of them, and the table {min(len(bests), _MOST_ROWS):,}."
+    terms = {peer: f"The speed of {name}, in {unit}." for peer, name in PEER_NAMES.items()}
+    anchor = "problems" if unit == TFLOPS else "memory-bound"
+    return Section(_TITLES[unit], note, [chart], [table.head(_MOST_ROWS)], anchor=anchor, terms=terms, links="problem")
+
+
+def _panel_order(result: Result) -> tuple[Any, ...]:
+    """Puts the head sizes of one kind of problem side by side."""
+    problem = result.study.problem
+    return problem.spec.operation != "forward", problem.spec.features, problem.heads != problem.kv_heads, problem.causal
+
+
+def overview(bests: Sequence[Best]) -> list[Section]:
+    """A section for each unit of speed."""
+    bests = sorted(bests, key=lambda best: best.result.study.problem.order)
+    by_unit = {unit: [best for best in bests if best.scale.unit == unit] for unit in _TITLES}
+    sections = [_section(unit, some) for unit, some in by_unit.items() if some]
+    return sections or [Section(_TITLES[TFLOPS], "No variant has passed.", anchor="problems")]

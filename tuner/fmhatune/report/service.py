@@ -1,6 +1,7 @@
-"""The views, live, and a JSON API for other machines. It only reads."""
+"""The views, live, and a JSON API for other machines. It never writes the database."""
 
 import ipaddress
+import threading
 from collections.abc import Awaitable, Callable, Collection
 from functools import cache, lru_cache
 from pathlib import Path
@@ -16,6 +17,7 @@ import fmhatune
 from fmhatune.cli.problem_flags import Shape, typed_as
 from fmhatune.deploy import export
 from fmhatune.errors import UsageError
+from fmhatune.estimate.explanation import Explanation
 from fmhatune.records import Result
 from fmhatune.report import page
 from fmhatune.report.views import Views
@@ -94,7 +96,8 @@ def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -
     # The interactive documentation would load its scripts from the internet.
     app = FastAPI(title="fmhatune", version=fmhatune.__version__, docs_url=None, redoc_url=None)
     names, shell = {"localhost", *map(str.lower, names)}, cache(lambda: page.page(None))
-    views_at = lru_cache(1)(lambda stamp: Views(db))
+    modelled, modelling = dict[str, Explanation](), threading.Lock()
+    views_at = lru_cache(1)(lambda stamp: Views(db, modelled))
 
     def views() -> Views:
         return views_at(browse.stamp(Store(db)))
@@ -108,6 +111,13 @@ def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -
             cause = f"no result that passed is stored for {min(map(str, missing), default='that')}"
             raise HTTPException(404, _with_remarks(asked, cause))
         return found
+
+    def one_best(asked: Selection, response: Response) -> Result:
+        _note(asked, response)
+        if (count := len(_typed(asked.shape().problems))) != 1:
+            cause = f"this route takes one problem, and the parameters name {count}"
+            raise HTTPException(422, _with_remarks(asked, cause))
+        return best_of(views().stamp, asked)[0]
 
     @app.middleware("http")
     async def check_host(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -136,14 +146,31 @@ def make_app(db: Path, names: Collection[str] = (), any_address: bool = False) -
         except KeyError:
             raise HTTPException(404, "there is no such view") from None
 
+    @app.post("/view/model/{key}/{result}", include_in_schema=False)
+    def model(key: str, result: str) -> Response:
+        """Runs the timing model on a stored variant, one at a time. Its answer is kept while the service runs."""
+        try:
+            with modelling:
+                if result not in modelled:
+                    views().model(key, result)
+        except KeyError:
+            raise HTTPException(404, "there is no such variant") from None
+        return JSONResponse({})
+
     @app.get("/api/best")
     def best(asked: Annotated[Selection, Query()], response: Response) -> dict[str, Any]:
         """The best stored result for one problem, as `tune best --json` prints it. It needs `hd` and `seq`."""
-        _note(asked, response)
-        if (count := len(_typed(asked.shape().problems))) != 1:
-            cause = f"this route takes one problem, and the parameters name {count}"
-            raise HTTPException(422, _with_remarks(asked, cause))
-        return best_of(views().stamp, asked)[0].to_json()
+        return one_best(asked, response).to_json()
+
+    @app.get("/api/knobs")
+    def knobs(asked: Annotated[Selection, Query()], response: Response) -> list[dict[str, Any]]:
+        """What each knob is worth on one problem, the largest effect first. It needs `hd` and `seq`.
+
+        `effect` is a share of the speed: what the slower of two variants that differ only in this knob loses, in the
+        median over `pairs` such pairs. With no pair it is `best_against_best`.
+        """
+        study, now = one_best(asked, response).study, views()
+        return [worth.to_json() for worth in now.contest(now.key_of(study)).worths]
 
     @app.get("/api/export")
     def table(asked: Annotated[Selection, Query()], response: Response) -> dict[str, Any]:

@@ -1,82 +1,122 @@
 """One variant: what it is, how it ran, and how to run it again."""
 
-import json
-import shlex
+import statistics
 from dataclasses import asdict
 from typing import Any
 
 import pandas
 
-from fmhatune.catalog.families import current_family
-from fmhatune.catalog.space import spell
+from fmhatune.catalog.families import built_in_family
+from fmhatune.estimate.explanation import Explanation
 from fmhatune.records import Result, Timing
-from fmhatune.report.overview import speed
-from fmhatune.report.parts import SPEED, Figure, Kind, Section, axis, figure, marker
+from fmhatune.report import commands, names, why
+from fmhatune.report.answer import speed_fact
+from fmhatune.report.contest import Contest
+from fmhatune.report.glossary import config_table
+from fmhatune.report.parts import Fact, Figure, Section, axis, counted, counting_axis, figure, knobs, marker, rows_axis
+from fmhatune.report.problem import source_of
 from fmhatune_kernels.family import Illegal
 
+_FEWEST_SAMPLES = 6
+# For each memory that a plan may map: its name, its unit, how many of the plan's units that is, and the memory's size.
+_MEMORIES = {"tmem": ("tensor memory", "columns", 1, 512), "smem": ("shared memory", "KiB", 1024, 227)}
+_REGION = "#4f7cac"
 
-def _facts(kind: Kind, result: Result, timing: Timing | None) -> pandas.DataFrame:
-    facts = {
+
+def _details(contest: Contest, result: Result, timing: Timing | None) -> pandas.DataFrame:
+    scale, final = contest.scale, result.standing
+    details: dict[str, Any] = {
         "status": f"{result.status} ({result.evidence})",
         "detail": result.detail,
-        SPEED[kind]: speed(result),
-        "time (us)": result.time_us,
+        scale.label: (speed := scale.speed(result)) and f"{speed:.1f}",
+        "time (us)": result.time_us and f"{result.time_us:.1f}",
         "relative error": result.rel_error,
         **asdict(result.resources),
-        "joules a call": result.standing and result.standing.joules,
-        "over the default": result.standing and result.standing.gain,
-        "throttled by": ", ".join(timing.throttle_reasons) or None if timing else None,
+        "joules a call": final and final.joules,
+        "over the default": final and final.gain,
     }
-    rows = [(n, f"{v:.4g}" if isinstance(v, float) else str(v)) for n, v in facts.items() if v is not None]
+    if result.raw_time_us:
+        details["raw reading of its trial"] = f"{result.raw_time_us:.1f} us, with the card's drift still in it"
+    if timing:
+        details["rounds"] = len(timing.samples_us)
+        details["median SM clock (MHz)"] = round(statistics.median(timing.sm_clock_mhz or [0])) or None
+        details["median power (W)"] = round(statistics.median(timing.power_w or [0])) or None
+        details["throttled by"] = ", ".join(timing.throttle_reasons) or None
+    rows = [(n, f"{v:.4g}" if isinstance(v, float) else str(v)) for n, v in details.items() if v is not None]
     return pandas.DataFrame(rows, columns=["result", "value"])
 
 
-def _samples(kind: Kind, timing: Timing) -> list[Figure]:
+def _samples(contest: Contest, timing: Timing) -> list[Figure]:
     series: dict[tuple[str, str], Any] = {
-        ("round", "time (us)"): timing.samples_us,
+        ("round", "raw time (us)"): timing.samples_us,
         ("reading", "SM clock (MHz)"): timing.sm_clock_mhz,
         ("reading", "power (W)"): timing.power_w,
     }
-    line = {"type": "scatter", "mode": "markers", "marker": marker(kind, size=5)}
-    return [figure([{**line, "y": ys}], axis(x), axis(y), height=240) for (x, y), ys in series.items() if ys]
-
-
-def _memory_maps(result: Result) -> list[Figure]:
-    """Figures of a variant's shared and tensor memory, if its plan names its regions, as the Blackwell one does."""
-    study = result.study
-    if study.family or (family := current_family(study.arch, study.source_hash)) is None:
-        return []
-    try:
-        plan = family.plan(study.problem.spec, result.config)
-    except (Illegal, TypeError):
-        return []
-    maps = []
-    for name, title, size in (("tmem", "tensor memory (columns)", 512), ("smem", "shared memory (bytes)", 232_448)):
-        spans = [(r.name, r.start + n * r.pitch, r.size) for r in getattr(plan, name, ()) for n in range(r.copies)]
-        box = {"type": "bar", "orientation": "h", "y": [""], "marker": {"line": {"color": "white", "width": 1}}}
-        traces = [{**box, "name": n, "text": n, "base": [start], "x": [width]} for n, start, width in spans]
-        layout = {"height": 150, "barmode": "overlay", "showlegend": False}
-        maps += [figure(traces, axis(title, range=[0, size]), axis(), **layout)] if traces else []
-    return maps
-
-
-def _commands(result: Result) -> str:
-    study, flags = result.study, ["--arch", result.study.arch]
-    for name, word in study.problem.words().items():
-        flag = f"--{name.replace('_', '-')}"
-        flags += [flag] if word == "true" else [] if word == "false" else [flag, word]
-    flags += ["--family", f"{study.family}.py"] if study.family else []
-    given = shlex.join([*flags, "--config", json.dumps(dict(result.config), separators=(",", ":"))])
-    profile = "ncu --set full --kernel-name regex:attention --launch-count 1"
-    return f"tune check {given}\n\ntune bench {given}\n\n{profile} tune check {given}"
-
-
-def variant(kind: Kind, result: Result, timing: Timing | None) -> list[Section]:
-    config = pandas.DataFrame(
-        [(name, spell(value)) for name, value in result.config.items()], columns=["knob", "value"]
-    )
-    figures = (_samples(kind, timing) if timing else []) + _memory_maps(result)
+    dots = {"type": "scatter", "mode": "markers", "x0": 1, "marker": marker(contest.scale.kind, size=5)}
     return [
-        Section("One variant", "", figures, [config, _facts(kind, result, timing)]),
-        Section("To check, time and profile it", code=_commands(result)),
+        figure([{**dots, "y": [round(each, 2) for each in ys]}], counting_axis(x, len(ys)), axis(y), height=190)
+        for (x, y), ys in series.items()
+        if len(ys) >= _FEWEST_SAMPLES
+    ]
+
+
+def _plan(result: Result) -> object:
+    """Today's plan for the variant, if it takes the memory that the variant took."""
+    study, took = result.study, result.resources
+    family = None if study.family else built_in_family(study.arch, result.generator)
+    try:
+        plan = family.plan(study.problem.spec, result.config) if family else None
+    except (Illegal, TypeError, KeyError):
+        return None
+    return plan if plan and (plan.smem_bytes, plan.tmem_columns) == (took.smem_bytes, took.tmem_columns) else None
+
+
+def _memory_map(regions: list[Any], name: str, unit: str, per_unit: int, capacity: int) -> Figure:
+    """A row for each region, so that even one of a few bytes has a label that can be read."""
+
+    def label(region: Any) -> str:
+        size = f"{region.size / per_unit:g} {unit}" if region.size >= per_unit else f"{region.size} bytes"
+        return f"{region.name}: " + f"{region.copies} \N{MULTIPLICATION SIGN} " * (region.copies > 1) + size
+
+    copies = [(region, region.start + copy * region.pitch) for region in regions for copy in range(region.copies)]
+    trace = {"type": "bar", "orientation": "h", "y": [label(region) for region, _ in copies], "hoverinfo": "y"}
+    trace |= {"base": [start / per_unit for _, start in copies]}
+    trace |= {"x": [max(region.size / per_unit, capacity / 150) for region, _ in copies]}
+    trace |= {"marker": {"color": _REGION, "line": {"color": "white", "width": 1}}}
+    across = axis(f"{name} ({unit})", range=[0, capacity * 1.01], dtick=64 if capacity % 64 == 0 else 32)
+    return figure([trace], across, rows_axis(), barmode="overlay", height=72 + 24 * len(regions))
+
+
+def _memory_maps(result: Result) -> list[Section]:
+    """A variant's shared and tensor memory, if its plan names its regions, as the Blackwell ones do."""
+    plan = _plan(result)
+    used = {name: [region for region in getattr(plan, name, ()) if region.copies] for name in _MEMORIES}
+    maps = [_memory_map(regions, *_MEMORIES[name]) for name, regions in used.items() if regions]
+    note = "P has no buffer of its own: it overwrites part of S." if getattr(plan, "p_in_s", False) else ""
+    return [Section("Where its buffers lie", note, maps, anchor="memory")] if maps else []
+
+
+def _standing(contest: Contest, result: Result) -> list[Fact]:
+    if result.status != "ok":
+        return [Fact("Failed", result.status, notes=(result.detail or "",))]
+    own_us, best_us = map(contest.scale.time_us, (result, contest.best))
+    notes = [f"{best_us / own_us:.1%} of the best's speed"] if own_us and best_us and result is not contest.best else []
+    notes.append(f"From: {source_of(contest, result)}")
+    notes += ["A trial is too short for an interval"] if result.time_us and not result.finalist else []
+    rank = Fact("Rank", str(contest.ranks[result.id]), f"of {len(contest.passed)}", tuple(notes))
+    return [speed_fact("Speed", contest.scale, result), rank]
+
+
+def variant(contest: Contest, result: Result, timing: Timing | None, explanation: Explanation | None) -> list[Section]:
+    differences = contest.unlike_the_best(result)
+    note = f"For {names.short_name(result.study.problem)}."
+    if contest.passed and result is not contest.best:
+        note += f" It differs from the best in {counted(len(differences), 'knob')}: {knobs(differences)}"
+    tables, facts = [config_table(result), _details(contest, result, timing)], _standing(contest, result)
+    figures = _samples(contest, timing) if timing else []
+    return [
+        Section("One variant", note, figures, tables, anchor="variant", facts=facts, config=result.config),
+        *([why.section(result, explanation, contest.db)] if result.status == "ok" else []),
+        *_memory_maps(result),
+        Section("To check, time and profile it", anchor="run", commands=commands.for_variant(result, contest.db)),
     ]

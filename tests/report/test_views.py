@@ -1,0 +1,130 @@
+"""What the views say, apart from any front."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import fmhatune
+from fmhatune.catalog.families import family_of
+from fmhatune.catalog.suites import SUITES
+from fmhatune.report import names
+from fmhatune.report.views import Views
+from fmhatune_kernels.problem import FIELDS, Problem
+from support.stored import STUDY, add
+
+
+def sections_of(views, problem):
+    card = next(iter(views.cards.values()))
+    key = next(key for key, study in card.studies.items() if study.problem == problem)
+    return key, {section.anchor: section for section in views.problem(key)}
+
+
+def commands_of(sections):
+    return [shlex.split(command.line) for section in sections for command in section.commands]
+
+
+def test_every_shipped_variant_has_one_speed_and_only_finalists_an_interval(shipped):
+    views, frame = Views(shipped), fmhatune.results(shipped).query("evidence == 'measured' and status == 'ok'")
+    in_tables, intervals = [], 0
+    for card in (card for card in views.cards.values() if card.kind != "emulated"):
+        for key in card.studies:
+            table = next(section for section in views.problem(key) if section.anchor == "variants").tables[0]
+            assert table.iloc[:, 1].is_monotonic_decreasing
+            in_tables += list(table.iloc[:, 1])
+            intervals += table["95% interval"].count()
+    in_frame = frame.gb_per_s.where(frame.memory_bound, frame.tflops)
+    assert sorted(in_tables) == pytest.approx(sorted(in_frame), abs=0.051)
+    assert intervals == frame.finalist.sum()
+
+
+def test_the_shipped_results_fill_every_view(shipped):
+    _, sections = sections_of(Views(shipped), Problem.of(64, 4096))
+    assert [len(sections[anchor].figures) for anchor in ("variants", "p-path", "knobs")] == [2, 1, 5]
+    assert "P in registers wins 2 of 2 matched pairs" in sections["p-path"].note
+
+
+def test_a_decode_is_in_gb_per_s_and_its_families_share_a_card(decoded):
+    views = Views(decoded)
+    (card,) = views.cards.values()
+    (key,) = card.studies
+    answer = views.answer(key)
+    assert answer.title == "decode, hd 128, 1 over 8k, batch 16, 32/8 heads"
+    assert [(fact.value, fact.unit) for fact in answer.facts[:2]] == [("3999.5", "GB/s"), ("1.25×", "its speed")]  # noqa: RUF001
+    assert "91% of the measured bandwidth, 4,400" in answer.facts[0].notes
+    assert list(views.variants(key).values()) == ["1. the best", "2. splits=1", "3. generator=forward tile_n=128"]
+    (overview,) = views.overview(card.id)
+    assert overview.figures[0]["layout"]["shapes"][0]["x0"] == 4400
+
+
+def test_a_backward_pass_is_apart_from_the_forward_and_counts_its_own_work(no_gpu):
+    for backward in (False, True):
+        add(replace(STUDY, problem=Problem.of(64, 4096, backward=backward)), time_us=1000.0)
+    views = Views("results.db")
+    (overview,) = views.overview(next(iter(views.cards)))
+    speeds = dict(overview.tables[0][["problem", "TFLOP/s"]].values)
+    assert speeds == pytest.approx({"hd 64, 4k": 549.8, "backward, hd 64, 4k": 2.5 * 549.8}, abs=0.2)
+
+
+def test_every_field_shows_in_a_name_and_is_a_part():
+    base = Problem.of(128, 4096, backward=False)
+    values = {"size": 2, "head_size": 64, "flag": True, "window": (5, 0), "cap": 30.0}
+    changes = [{name: each.choices[-1] if each.choices else values[each.kind]} for name, each in FIELDS.items()]
+    changes = [change | {"kv_heads": 2} if "heads" in change else change for change in changes]
+    changes = [change | {"backward": True} if "deterministic" in change else change for change in changes]
+    problems = list({base, *(replace(base, **change) for change in changes), *SUITES["serving"]})
+    assert len(set(map(names.short_name, problems))) == len(problems)
+    assert len(set(zip(*(part["of_each"] for part in names.parts_of(problems)), strict=True))) == len(problems)
+
+
+def test_two_variants_make_no_scatter_and_a_memory_map_names_its_rows(emulated):
+    views = Views(emulated)
+    key, sections = sections_of(views, STUDY.problem)
+    assert {trace["type"] for section in sections.values() for f in section.figures for trace in f["data"]} == {"bar"}
+    assert "The pace is set by the special-function unit" in sections["why"].note
+    assert "not measured" in sections["why"].note
+    panel = {section.anchor: section for section in views.variant(key, list(views.variants(key))[1])}
+    rows = [row for figure in panel["memory"].figures for row in figure["data"][0]["y"]]
+    assert {"S", "O", "K", "V", "P", "barriers"} <= {row.partition(":")[0] for row in rows}
+
+
+def test_the_commands_shown_run_as_they_are(tune, script, monkeypatch):
+    db = Path("a folder", "new.db")
+    (first,) = commands_of([Views(db).empty])
+    assert (
+        tune(
+            "", *first[1:], "--trials", 2, "--timing", "rested", "--label", "it's; mine", "--set", "p_path=rmem"
+        ).status
+        == 0
+    )
+    views = Views(db)
+    key, sections = sections_of(views, STUDY.problem)
+    shown = commands_of([*sections.values(), *views.variant(key, next(iter(views.variants(key))))])
+    monkeypatch.chdir(db.parent)
+    # The stand-ins have no PTX for `tune explain`, which test_the_model_fills_the_views runs.
+    lines = {tuple(words[words.index("tune") + 1 :]) for words in shown if "explain" not in words}
+    assert sorted(line[0] for line in lines) == ["ablate", "bench", "check", "export", "fmha"]
+    for line in sorted(lines, reverse=True):
+        done = tune("", *line, *(["--trials", 1, "--pairs", 0] if line[0] == "ablate" else []))
+        assert (done.status, line[0] == "check" or "rested timing" in done.out) == (0, True), done.err
+    assert len(tune("query --json --db new.db --label", "it's; mine").json) == 2 + 16
+    assert not list(Path("..").rglob("results.db"))
+
+
+@pytest.mark.dsl
+def test_the_model_fills_the_views(tune, no_gpu):
+    study = replace(STUDY, problem=Problem.of(128, 256, batch=1))
+    result = add(study, config=family_of("sm90").default(study.problem.spec))  # Other tests compile this too.
+    views = Views("results.db")
+    key, before = sections_of(views, study.problem)
+    assert (before["why"].can_model, before["why"].figures) == (True, [])
+    views.model(key, result.id)
+    (explain,) = commands_of([before["why"]])
+    assert tune("", *explain[1:]).status == 0
+    unsaved, stored = (sections_of(each, study.problem)[1]["why"] for each in (views, Views("results.db")))
+    assert (stored.note, stored.figures) == (unsaved.note, unsaved.figures)
+    assert "not measured" in stored.note
+    assert "tensor cores" in stored.figures[1]["layout"]["yaxis"]["categoryarray"]
+    assert tune("merge results.db --db other.db").status == 0
+    assert sections_of(Views("other.db"), study.problem)[1]["why"].note == stored.note
