@@ -34,6 +34,12 @@ def gpu_cache_table(tmp_path_factory, bundle_flags):
     return deployed(tmp_path_factory.mktemp("deployed"), bundle_flags, workload)
 
 
+@pytest.fixture(scope="session")
+def gpu_training_table(tmp_path_factory, bundle_flags):
+    workload = "seq,varlen,backward\n1k,false,false\n1k,true,false\n1k,false,true\n1k,true,true\n"
+    return deployed(tmp_path_factory.mktemp("deployed"), bundle_flags, workload)
+
+
 PLACES = [pytest.param("cpu", marks=pytest.mark.dsl), pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -54,3 +60,9 @@ def place(request):
 def cache_place(request):
     """Likewise, with a table that has only kernels for a cache."""
     return place_with(request, "gpu_cache_table")
+
+
+@pytest.fixture(params=PLACES)
+def training_place(request):
+    """Likewise, with a table that also has backward kernels."""
+    return place_with(request, "gpu_training_table")

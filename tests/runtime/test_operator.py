@@ -64,8 +64,7 @@ def test_a_call_is_not_taken_for_the_one_before(place, attend, monkeypatch, guar
     for other, cause in [(v.half(), "all bfloat16"), (v[:, :9], "do not agree"), *elsewhere]:
         with pytest.raises(ValueError, match=cause):
             attend(q, k, other, causal=True)
-    with pytest.raises(ValueError, match="no backward"):
-        attend(q, k, v.requires_grad_(), causal=True)
+    assert attend(q, k, v.requires_grad_(), causal=True).requires_grad
 
 
 def test_a_repeat_builds_no_key(place, attend, monkeypatch):
@@ -107,15 +106,6 @@ def test_nothing_to_attend_to(place, attend):
     assert (o == 0).all()
     assert (lse == -torch.inf).all()
     assert attend(q[:0], k[:0], v[:0], causal=True).shape == (0, 5, 2, 64)
-
-
-def test_gradients_are_refused_and_not_dropped(place, attend):
-    q, k, v = inputs(place, 9)
-    with pytest.raises(ValueError, match="no backward"):
-        attend(q.requires_grad_(), k, v, causal=True)
-    with torch.no_grad():
-        for _ in range(2):
-            assert_right(attend(q, k, v, causal=True), q, k, v)
 
 
 def test_it_compiles_as_one_graph(place, attend):

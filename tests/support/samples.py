@@ -16,9 +16,9 @@ FAULTY = Path(__file__).with_name("faulty_family.py")
 RIVALS = Path(__file__).with_name("rival_families.py")
 
 
-def covering(arch, specs, seed=0):
+def covering(arch, specs, seed=0, generator="forward"):
     """Every value of every knob that is legal with any of the specs, which take turns."""
-    chance, family = random.Random(seed), family_of(arch)
+    chance, family = random.Random(seed), family_of(arch, generator)
     spaces = {spec: Space.of(family, spec) for spec in specs}
     missing = {pair for space in spaces.values() for point in space.points for pair in enumerate(point)}
     variants = []

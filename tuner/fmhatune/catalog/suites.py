@@ -20,6 +20,16 @@ SUITES = {
     ],
     # The prefill of a model like Llama 3 8B.
     "llama": [Problem.of(128, seq, batch=1, heads=32, kv_heads=8, causal=True) for seq in (2048, 8192, 32768)],
+    # The backward passes of the grid up to 4k, and of Llama 3 8B at 8k.
+    "training": [
+        *(
+            Problem.of(hd, seq, causal=causal, backward=True)
+            for hd in (64, 128, 256)
+            for causal in (False, True)
+            for seq in (1024, 4096)
+        ),
+        Problem.of(128, 8192, batch=1, heads=32, kv_heads=8, causal=True, backward=True),
+    ],
     "serving": [
         # One token for each sequence: from one short sequence to many, and with other heads.
         *(_served(*sizes) for sizes in ((1, 4096), (1, 65536), (8, 8192), (64, 1024), (64, 8192), (256, 2048))),

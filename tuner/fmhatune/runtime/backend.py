@@ -84,14 +84,20 @@ current_backend = _CURRENT.get
 
 
 @contextmanager
+def running_on(backend: Backend) -> Iterator[None]:
+    token = _CURRENT.set(backend)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+@contextmanager
 def emulating(arch: str = "sm100", seed: int = 0) -> Iterator[None]:
     """Inside this block, fmhatune's calls take CPU tensors and run the real kernels for `arch` in the emulator.
 
     A deadlock, a race or a bad access raises RuntimeError. `seed` decides the order of warps and copies. Like
     `torch.no_grad`, it holds for the thread that enters it, and may also decorate a function.
     """
-    token = _CURRENT.set(_Emulation(machine.resolve_arch(arch), seed))
-    try:
+    with running_on(_Emulation(machine.resolve_arch(arch), seed)):
         yield
-    finally:
-        _CURRENT.reset(token)

@@ -11,11 +11,12 @@ from torch import Tensor
 from fmhatune.deploy.table import read_table
 from fmhatune.operations.forward import arguments
 from fmhatune.operations.forward.arguments import Options
-from fmhatune.runtime import planned, sources
+from fmhatune.runtime import forward, planned, sources, training
 from fmhatune.runtime.backend import current_backend
-from fmhatune.runtime.kvcache import CacheAttention, decoding_step
+from fmhatune.runtime.forward import Vectors
+from fmhatune.runtime.kvcache import CacheAttention
 from fmhatune.runtime.shortcuts import may_skip_dispatcher
-from fmhatune_kernels.declaration import checked_flag, checked_softcap, checked_window
+from fmhatune_kernels.declaration import checked_flag
 
 Answer = Any  # O, or (O, LSE)
 
@@ -26,26 +27,13 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 )
 
 
-def _launch(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options: Options, source: str) -> Any:
-    """Gives O, and an LSE that means nothing unless it was asked for."""
-    key = (*options, source, *vectors)
-    if outputs := planned.repeat((q, k, v), list(vectors.values()), key):
-        return outputs[:2]
-    if step := decoding_step(q, k, v, vectors, options, source):
-        return step
-    operands = {"q": q, "k": k, "v": v}
-    problem = arguments.problem_of(operands | vectors, options)
-    scalars = arguments.scalars_of(problem, options.scale)
-    return planned.launch(problem, source, operands, vectors, scalars, key, arguments.settle_if_empty)
-
-
 def _real(q: Tensor, k: Tensor, v: Tensor, starts: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     *fields, source = rest[: len(Options._fields) + 1]
     vectors = dict(zip(("starts_q", "starts_k"), starts, strict=False))
     if isinstance(rest[-1], Tensor):  # The dispatcher leaves out a last argument that has its default.
         vectors["sinks"] = rest[-1]
-    options = Options._make(tuple(value) if isinstance(value, list) else value for value in fields)
-    o, lse = _launch(q, k, v, vectors, options, source)
+    options = forward.options_of(fields)
+    o, lse = forward.launch(q, k, v, vectors, options, source)
     return o, lse if options.lse else q.new_empty(0, dtype=torch.float32)
 
 
@@ -59,14 +47,33 @@ _LIBRARY.impl("attention", _real, "CompositeExplicitAutograd")  # type: ignore[n
 torch.library.register_fake("fmhatune::attention", _fake, lib=_LIBRARY)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, vectors: dict[str, Tensor], options: Options, source: str) -> Any:
+def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast, inputs that are not all of one 16-bit type take autocast's."""
+    usable = q.dtype == k.dtype == v.dtype and q.dtype in arguments.DTYPE_NAMES
+    if usable or q.is_meta or not torch.is_autocast_enabled(q.device.type):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(q.device.type)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _run(
+    inputs: Sequence[Tensor], vectors: Vectors, options: Options, source: str, out: Tensor | None, deterministic: Any
+) -> Any:
+    """Gives O, which is `out` if that is given, and an LSE that means nothing unless it was asked for."""
+    q, k, v = inputs
+    deterministic = checked_flag("deterministic", deterministic)
+    if training.needs_gradients(q, k, v, vectors.get("sinks")):
+        if out is not None:
+            raise ValueError("out cannot be given when an input needs gradients")
+        return training.attend(q, k, v, vectors, options, source, deterministic)
     if may_skip_dispatcher(q):
-        return _launch(q, k, v, vectors, options, source)
+        if out is None:
+            return forward.launch(q, k, v, vectors, options, source)
+        return out, forward.launch_into(out, q, k, v, vectors, options, source)
     starts = [vectors["starts_q"], vectors["starts_k"]] if options.packing else []
-    causal, scale = checked_flag("causal", options.causal), arguments.checked_scale(options.scale)
-    window, softcap = checked_window(options.window, causal), checked_softcap(options.softcap)
-    checked = Options(causal, scale, window, softcap, bool(options.lse), options.packing)
-    return torch.ops.fmhatune.attention(q, k, v, starts, *checked, source, vectors.get("sinks"))
+    checked = forward.checked_options(options)
+    o, lse = torch.ops.fmhatune.attention(q, k, v, starts, *checked, source, vectors.get("sinks"))
+    return o if out is None else out.copy_(o), lse
 
 
 class Attention(CacheAttention):
@@ -77,6 +84,10 @@ class Attention(CacheAttention):
 
     def __init__(self, source: str) -> None:
         self._source = source
+
+    @property
+    def source(self) -> str:
+        return self._source
 
     def __call__(
         self,
@@ -90,23 +101,33 @@ class Attention(CacheAttention):
         return_lse: bool = False,
         config: Any = None,
         sinks: Tensor | None = None,
+        out: Tensor | None = None,
+        deterministic: bool = False,
         **others: Any,
     ) -> Answer:
-        """Forward attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and values.
+        """Attention of (batch, seq, heads, hd) queries over (batch, seq_k, kv_heads, hd) keys and values.
 
         The causal mask and the (left, right) window align to the bottom right. The LSE is float32 (batch, heads, seq).
         V may have another head size, which O then has too. `sinks` has a logit for each head, which joins the softmax
-        and has no value. `config` is a dict of knobs, or the path of an export.
+        and has no value. `config` is a dict of knobs, or the path of an export. O is written into any `out`.
+
+        O and the LSE are differentiable in Q, K, V and the sinks. With `deterministic`, or under
+        `torch.use_deterministic_algorithms`, the gradients have the same bits on every run.
         """
         source = self._source if config is None else sources.name_of(config)
         window = tuple(window) if type(window) is list else window
         if others:
             arguments.refuse(others)
-        key = (causal, scale, window, softcap, return_lse, None, source)  # as `_launch` makes it, but quicker
-        if not (outputs := sinks is None and may_skip_dispatcher(q) and planned.repeat((q, k, v), (), key)):
+        key = (causal, scale, window, softcap, return_lse, None, source)  # as `forward.launch` makes it
+        plain = sinks is None and out is None
+        if not (outputs := plain and may_skip_dispatcher(q) and planned.repeat((q, k, v), (), key)):
             arguments.require_tensors(q, k, v)
+            q, k, v = _autocast(q, k, v)
+            if out is not None:
+                arguments.require_out(out, q, v)
             vectors = {} if sinks is None else {"sinks": arguments.checked_sinks(sinks, q)}
-            outputs = _run(q, k, v, vectors, Options(causal, scale, window, softcap, return_lse), source)
+            options = Options(causal, scale, window, softcap, return_lse)
+            outputs = _run((q, k, v), vectors, options, source, out, deterministic)
         return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
     def varlen(
@@ -125,15 +146,20 @@ class Attention(CacheAttention):
         return_lse: bool = False,
         config: Any = None,
         sinks: Tensor | None = None,
+        out: Tensor | None = None,
+        deterministic: bool = False,
         **others: Any,
     ) -> Answer:
         """Attention within each sequence of a packed batch of (total, heads, hd). The LSE is (heads, total).
 
-        Sequence i has the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Rows of no sequence are not written.
-        The two maxima only choose the config.
+        Sequence i has the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Rows of no sequence have no defined
+        output, and gradients of zero. The two maxima only choose the config.
         """
         arguments.require_tensors(q, k, v, packed=True)
         arguments.refuse(others)
+        q, k, v = _autocast(q, k, v)
+        if out is not None:
+            arguments.require_out(out, q, v)
         packing = arguments.packing_of(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
         vectors = {"starts_q": cu_seqlens_q.int().contiguous(), "starts_k": cu_seqlens_k.int().contiguous()}
         if sinks is not None:
@@ -141,8 +167,10 @@ class Attention(CacheAttention):
         window = tuple(window) if type(window) is list else window
         options = Options(causal, scale, window, softcap, return_lse, packing)
         source = self._source if config is None else sources.name_of(config)
-        o, lse = _run(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), vectors, options, source)
-        return (o[0], lse[0]) if return_lse else o[0]
+        inputs, whole_out = [each.unsqueeze(0) for each in (q, k, v)], None if out is None else out.unsqueeze(0)
+        o, lse = _run(inputs, vectors, options, source, whole_out, deterministic)
+        o = o.squeeze(0) if out is None else out  # Unlike that of an index, the gradient of a squeeze is a view.
+        return (o, lse.squeeze(0)) if return_lse else o
 
 
 attention = Attention("").__call__

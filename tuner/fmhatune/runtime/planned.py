@@ -42,7 +42,8 @@ def _layout(operands: Tensors) -> tuple[Any, ...]:
 def repeat(operands: Tensors, vectors: Tensors, key: tuple[Any, ...]) -> list[Tensor] | None:
     """Launches a call that is like a planned one, and so needs no checks. For any other call it gives None.
 
-    `key` holds all that decides the plan, apart from the operands. The result starts with the kernel's outputs.
+    `key` holds all that decides the plan, apart from the operands. The result starts with the kernel's outputs,
+    but for any that the caller gave as an operand.
     """
     backend = current_backend()
     try:
@@ -62,7 +63,8 @@ def repeat(operands: Tensors, vectors: Tensors, key: tuple[Any, ...]) -> list[Te
 
 
 def _plan(kernel: LoadedKernel, call: Call, operands: Sequence[str], vectors: Sequence[str]) -> _PlannedCall:
-    fresh = (*with_role(kernel.signature, "output"), *with_role(kernel.signature, "workspace"))
+    outputs = (each for each in with_role(kernel.signature, "output") if each.name not in operands)
+    fresh = (*outputs, *with_role(kernel.signature, "workspace"))
     left_out = (each for each in with_role(kernel.signature, "input") if each.name not in (*operands, *vectors))
     constants = (*with_role(kernel.signature, "scalar", "unused"), *left_out)
     order = [*operands, *vectors, *(argument.name for argument in (*fresh, *constants))]

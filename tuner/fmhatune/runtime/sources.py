@@ -21,6 +21,7 @@ from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.host.paths import shipped
 from fmhatune.records import Variant
+from fmhatune_kernels.family import GENERATOR
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import Signature
 
@@ -178,6 +179,14 @@ def name_of(config: Any, configs_only: bool = False) -> str:
     if not isinstance(knobs, Mapping):
         raise ValueError("config must be a dict of knobs, a result, or the path of an export")
     return "knobs:" + "\n".join([f"{name}={value}" for name, value in knobs.items()])
+
+
+def names_by_pass(name: str) -> tuple[str, str]:
+    """The sources of a call's forward and backward kernels. Knobs are for one pass, and the other takes the shipped."""
+    scheme, _, knobs = name.partition(":")
+    if scheme != "knobs":
+        return name, name
+    return ("", name) if f"{GENERATOR}=backward" in knobs.splitlines() else (name, "")
 
 
 @cache

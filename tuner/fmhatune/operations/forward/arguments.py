@@ -12,7 +12,6 @@ from fmhatune_kernels.declaration import MAX_LENGTH, checked_flag
 from fmhatune_kernels.problem import Problem
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_NO_BACKWARD = "an input needs gradients, and there is no backward pass: call it under torch.no_grad()"
 _NOT_YET = {
     "dropout": "dropout",
     "dropout_p": "dropout",
@@ -52,8 +51,6 @@ def require_tensors(q: Any, k: Any, v: Any, packed: bool = False) -> None:
     tensors = isinstance(q, torch.Tensor) and isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)
     if not (tensors and q.ndim == k.ndim == v.ndim == 4 - packed):
         raise ValueError(f"q, k and v must be tensors of ({'total' if packed else 'batch, seq'}, heads, hd)")
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        raise ValueError(_NO_BACKWARD)
 
 
 def packing_of(q: torch.Tensor, starts_q: Any, starts_k: Any, max_q: Any, max_k: Any) -> tuple[int, int, int]:
@@ -76,9 +73,7 @@ def checked_sinks(sinks: Any, q: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"sinks must be a float tensor of ({heads},), with a logit for each head of q")
     if sinks.device != q.device:
         raise ValueError(f"sinks must be on the device of q, {q.device}, and not on {sinks.device}")
-    if sinks.requires_grad and torch.is_grad_enabled():
-        raise ValueError(_NO_BACKWARD)
-    return sinks.detach().float().contiguous()
+    return sinks.float().contiguous()
 
 
 def require_out(out: Any, q: torch.Tensor, v: torch.Tensor) -> None:

@@ -11,6 +11,8 @@ from fmhatune.runtime.hugging_face.kernels import IMPLEMENTATIONS
 from fmhatune.runtime.hugging_face.layout import layout_of
 from fmhatune.runtime.hugging_face.masks import Description, Mask, is_static
 from fmhatune.runtime.hugging_face.refusals import Refusal
+from fmhatune.runtime.hugging_face.training import attend_differentiably
+from fmhatune.runtime.training import needs_gradients
 
 # Models hand attention whatever keywords they were called with. These are known to leave its result alone.
 _HARMLESS = frozenset(
@@ -160,7 +162,7 @@ def forward(
     except ValueError as error:
         raise Refusal(str(error)) from None
     opaque = torch.compiler.is_compiling() and not is_static(mask, documents)
-    if opaque and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        raise Refusal("a compiled model with this mask has no backward pass: call it under torch.no_grad()")
+    if opaque and needs_gradients(q, k, v, s_aux):
+        return attend_differentiably(name, q, k, v, scaling, softcap, s_aux, documents, mask), None
     attend = _attend_opaquely if opaque else _attend_or_refuse
     return attend(name, q, k, v, scaling, softcap, s_aux, documents, *mask[:-1]), None
