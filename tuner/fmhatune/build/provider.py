@@ -93,8 +93,9 @@ class KernelProvider(ABC):
 
     def complete_for(self, arch: str, problem: Problem, given: Mapping[str, object]) -> Config:
         """As `complete`, but with no knobs given it is the variant that suits this shape."""
-        if given:
-            return self.complete(arch, problem.spec, given)
+        families = filter(None, (self.family(arch, name) for name in self.generators(arch, problem.spec)))
+        if given or self.compiles:
+            return self.complete(arch, problem.spec, given or suggestion(families, problem))
         return self.suited(arch, problem, self.spaces(arch, problem.spec, {}, None))[0].default
 
 

@@ -40,5 +40,6 @@ SUITES = {
         _served(64, 8192, kv_dtype="fp8"),
         *(_served(64, 8192, seq=2048, decodes=62, page_size=page_size) for page_size in (None, 16)),
         _served(1, 32768, seq=128, page_size=16),  # a short chunk of a long prompt
+        _served(1, 4096, seq=4096, page_size=16),
     ],
 }
