@@ -1,6 +1,6 @@
 """The serving suite through the public calls, beside FlashAttention-4 and cuDNN. It needs a GPU.
 
-    python benchmarks/serving.py [--table TABLE.json] [--bundle FILE] [--seconds 0.2]
+    python benchmarks/serving.py [--table TABLE.json] [--bundle FILE] [--only steps|prompts] [--seconds 0.2]
 
 With no table, the calls take what a user gets with no tuning. FlashAttention-4 comes from the bundle, or is built.
 Each contender passes the gate first. Then it runs alone from a CUDA graph, twice, with the first half of each turn
@@ -34,18 +34,26 @@ from fmhatune.measure.rotation import Rotation
 from fmhatune.operations.operation import Case
 from fmhatune.peers.kernels import peer_for
 from fmhatune.runtime.operator import Attention
+from fmhatune_kernels.problem import Problem
 from fmhatune_kernels.signature import signature_of
 
-DECODE_CELLS, OTHERS = SUITES["serving"][:12], SUITES["serving"][12:]
-LARGE, PAGED, MIXED = DECODE_CELLS[4], DECODE_CELLS[10], OTHERS[3]
-UNTUNED = [
-    replace(LARGE, batch=8, seq=8),
-    replace(PAGED, seq=8),
-    replace(PAGED, seq_k=1024),
-    replace(MIXED, seq=512, seq_k=2048),
-    replace(MIXED, seq=4096, seq_k=4096),
-    replace(MIXED, kv_dtype="fp8"),
-]
+FEW_QUERIES = 8
+STEPS = [problem for problem in SUITES["serving"] if problem.seq <= FEW_QUERIES]
+DECODE_CELLS = [problem for problem in STEPS if problem.seq == 1 and not problem.kv_dtype]
+LARGE = Problem.of(128, 1, 8192, 64, heads=32, kv_heads=8, causal=True)
+E4M3, PAGED = replace(LARGE, kv_dtype="fp8"), replace(LARGE, page_size=16)
+MIXED = replace(PAGED, seq=2048, decodes=62)
+UNEVEN = [PAGED, replace(PAGED, seq_k=1024)]
+# Each part ends with shapes that are not in the suite, and so were not tuned.
+PARTS = {
+    "steps": [*STEPS, replace(LARGE, batch=8, seq=8), replace(PAGED, seq=8), UNEVEN[1]],
+    "prompts": [
+        *(problem for problem in SUITES["serving"] if problem not in STEPS),
+        replace(MIXED, seq=512, seq_k=2048),
+        replace(MIXED, seq=4096, seq_k=4096),
+        replace(MIXED, kv_dtype="fp8"),
+    ],
+}
 
 
 class PublicCall:
@@ -127,7 +135,7 @@ def log_normal(problem):
 
 
 def lead(times):
-    return min((us for name, us in times.items() if name != "ours"), default=float("nan")) / times["ours"]
+    return min(us for name, us in times.items() if name != "ours") / times["ours"]
 
 
 def host_microseconds(attention):
@@ -147,14 +155,47 @@ def host_microseconds(attention):
     return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
 
+def time_case(case, attention, fa4, bandwidth, seconds):
+    """Prints a case's line. Gives each contender's time, and for a decode cell our lead with a kernel between."""
+    problem, prepared = case.problem, PreparedCase(case, torch.device("cuda"))
+    kernels = checked_contenders(prepared, attention, fa4, with_peers=not case.packing)
+    rotation, followed = Rotation(problem, prepared.call), None
+    times = microseconds(rotation, kernels, seconds)
+    share = problem.tensor_bytes / times["ours"] / 1e3 / bandwidth
+    figures = [", ".join(f"{name} {us:.1f}" for name, us in times.items()), f"{share:.1%} of the bandwidth"]
+    if len(times) > 1:
+        figures.append(f"{lead(times):.3f} over the better peer")
+    if problem in DECODE_CELLS and not case.packing:
+        followed = lead(microseconds(rotation, {name: Followed(each) for name, each in kernels.items()}, seconds / 2))
+        figures.append(f"{followed:.3f} with a kernel between")
+    print(f"{problem}, {case.name}: {'; '.join(figures)}", flush=True)
+    return times, followed
+
+
+def summarize_steps(timed, attention, bandwidth, seconds):
+    alone, followed = zip(*((lead(timed[each][0]), timed[each][1]) for each in DECODE_CELLS), strict=True)
+    for title, leads in (("alone", alone), ("with a kernel between", followed)):
+        mean = statistics.geometric_mean(leads)
+        print(f"The twelve decode cells, {title}: geometric mean {mean:.3f}, least {min(leads):.3f}")
+    ours = {problem: times["ours"] for problem, (times, _) in timed.items()}
+    print(f"An e4m3 cache is {ours[LARGE] / ours[E4M3]:.2f} times as fast as bf16.")
+    for problem in UNEVEN:
+        times, _ = time_case(log_normal(problem), attention, None, bandwidth, seconds)
+        print(f"  That is {times['ours'] / ours[problem]:.3f} times as long as the even batch.")
+    repeated, new = host_microseconds(attention)
+    print(f"The host takes {repeated:.1f} us for a repeated length, and {new:.1f} for a new one.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--table", type=Path)
     parser.add_argument("--bundle", type=Path)
+    parser.add_argument("--only", choices=PARTS, help="the steps of few queries, or the batches with prompts")
     parser.add_argument("--seconds", type=float, default=0.2, help="of a turn")
     options = parser.parse_args()
     attention = fmhatune.load(options.table) if options.table else Attention("")
-    problems = [*DECODE_CELLS, *OTHERS, *UNTUNED]
+    parts = [options.only] if options.only else list(PARTS)
+    problems = [problem for part in parts for problem in PARTS[part]]
     with closing(open_provider(options.bundle)) as provider, ThreadPoolExecutor(provider.jobs) as threads:
 
         def fa4_for(problem):
@@ -162,36 +203,14 @@ def main():
                 return provider.fetch_fa4(machine.gpu_arch(), problem, device_sm_count())
 
         fa4 = dict(zip(problems, threads.map(fa4_for, problems), strict=True))
-    bandwidth, timed, followed = read_gb_per_s(DUEL["sustained"]), {}, []
+    bandwidth, timed = read_gb_per_s(DUEL["sustained"]), {}
     print(f"{torch.cuda.get_device_name()}, which reads {bandwidth:.0f} GB/s. Times are in us.", flush=True)
-    for case in [*(Case("even", each, zeroed=True) for each in problems), log_normal(PAGED), log_normal(UNTUNED[2])]:
-        problem, prepared = case.problem, PreparedCase(case, torch.device("cuda"))
-        kernels = checked_contenders(prepared, attention, fa4[problem], with_peers=not case.packing)
-        rotation = Rotation(problem, prepared.call)
-        times = microseconds(rotation, kernels, options.seconds)
-        if case.packing:
-            verdict = f"{times['ours'] / timed[problem]['ours']:.3f} times the even batch"
-        else:
-            timed[problem], verdict = times, f"{lead(times):.3f} over the better peer"
-        if problem in DECODE_CELLS and not case.packing:
-            followed.append(
-                lead(microseconds(rotation, {n: Followed(k) for n, k in kernels.items()}, options.seconds / 2))
-            )
-            verdict += f" ({followed[-1]:.3f} with a kernel between)"
-        share = problem.tensor_bytes / times["ours"] / 1e3 / bandwidth
-        figures = ", ".join(f"{name} {us:.1f}" for name, us in times.items())
-        print(f"{problem}, {case.name}: {figures}; {share:.1%} of the bandwidth; {verdict}", flush=True)
-        del prepared, rotation, kernels
+    for problem in problems:
+        case = Case("even", problem, zeroed=True)
+        timed[problem] = time_case(case, attention, fa4[problem], bandwidth, options.seconds)
         torch.cuda.empty_cache()
-    for title, leads in (("alone", [lead(timed[each]) for each in DECODE_CELLS]), ("with a kernel between", followed)):
-        mean = statistics.geometric_mean(leads)
-        print(f"The twelve decode cells, {title}: geometric mean {mean:.3f}, least {min(leads):.3f}")
-    print(f"An e4m3 cache is {timed[LARGE]['ours'] / timed[OTHERS[1]]['ours']:.2f} times as fast as bf16.")
-    print(
-        "The host takes {:.1f} us for a repeated length, and {:.1f} for a new one.".format(
-            *host_microseconds(attention)
-        )
-    )
+    if "steps" in parts:
+        summarize_steps(timed, attention, bandwidth, options.seconds)
 
 
 if __name__ == "__main__":

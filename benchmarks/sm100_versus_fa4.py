@@ -1,14 +1,19 @@
-"""Compares the Blackwell defaults with FlashAttention-4 at 4k on the timing model. Every figure is modelled.
+"""Compares the Blackwell defaults with FlashAttention-4 on the timing model. Every figure is modelled.
 
     python benchmarks/sm100_versus_fa4.py [--arch sm103] [--doubts] [--paths] [--jobs N]
+    python benchmarks/sm100_versus_fa4.py --decode [--arch sm103] [--jobs N]
 
 `--doubts` also moves each uncertain constant of the model by 30% either way, and gives the least ratio. `--paths` also
-times the best config with P in shared memory. It needs no GPU, and exits 1 if a target is missed or a default spills.
+times the best config with P in shared memory. `--decode` compares the twelve one-token steps of the serving suite
+instead: our untuned choice, and whatever the package launches when it may pack heads and split keys as it likes.
+
+It needs no GPU, and exits 1 if a target is missed or a default spills.
 """
 
 import argparse
 import itertools
 import multiprocessing
+import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
@@ -17,15 +22,19 @@ from pathlib import Path
 
 from fmhatune.build.compiler import Compiler
 from fmhatune.catalog.families import family_of
+from fmhatune.catalog.suites import SUITES
 from fmhatune.emulator import clock
 from fmhatune.estimate.explanation import Explanation
 from fmhatune.estimate.modelled import explanation_of, time_fa4, time_ours
+from fmhatune.operations import bytes_of
 from fmhatune.records import Variant
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import HEAD_SIZES, Problem
 
 TARGETS = {64: 1.10, 128: 1.0, 256: 1.0}
 TARGET_IN_DOUBT = 0.97
+DECODE_STEPS = [problem for problem in SUITES["serving"] if problem.seq == 1 and not problem.kv_dtype]
+DECODE_TARGET = 1.0  # For the geometric mean.
 # The latencies and bandwidths that nobody has published for a B200, or that rest on a single source.
 UNCERTAIN = (
     "mma_queue",
@@ -72,11 +81,36 @@ def describe(name: str, timing: Explanation) -> str:
     return f"  {name}: {timing.modelled_us:.1f} us, {timing.cycles_per_step:.0f} cycles a step, {timing.limit}; {busy}"
 
 
+def fa4_folder(compiler: Compiler, arch: str, problem: Problem) -> Path:
+    if (folder := compiler.fetch_fa4(arch, problem)) is None:
+        raise SystemExit("this needs the peer: pip install 'fmhatune[fa4]'")
+    return folder
+
+
+def compare_decode(compiler: Compiler, pool: ProcessPoolExecutor, problem: Problem, arch: str) -> float:
+    """Our speed over FlashAttention-4's. One query sees every key, so the package gets no mask, which suits it best."""
+    machine, unmasked = clock.machine_for(arch), replace(problem, causal=False)
+    ours = compiler.fetch(Variant(arch, problem.spec, compiler.complete_for(arch, problem, {})))
+    jobs = [
+        pool.submit(modelled, ours.folder, problem, machine),
+        pool.submit(modelled, fa4_folder(compiler, arch, unmasked), unmasked, machine),
+    ]
+    own, theirs = (job.result() for job in jobs)
+    at_bandwidth = bytes_of(problem) / machine.dram_bytes_per_second * 1e6
+    times = f"ours {own.modelled_us:.1f} us ({own.limit}), FA4 {theirs.modelled_us:.1f} us ({theirs.limit})"
+    print(
+        f"{problem}: {theirs.cycles / own.cycles:.3f} times FA4\n  {times}; DRAM alone {at_bandwidth:.1f} us",
+        flush=True,
+    )
+    return theirs.cycles / own.cycles
+
+
 def compare(compiler: Compiler, pool: ProcessPoolExecutor, problem: Problem, options: argparse.Namespace) -> bool:
     machine, default = clock.machine_for(options.arch), family_of(options.arch).default(problem.spec)
-    ours, fa4 = compiler.fetch(Variant(options.arch, problem.spec, default)), compiler.fetch_fa4(options.arch, problem)
-    if fa4 is None:
-        raise SystemExit("this needs the peer: pip install 'fmhatune[fa4]'")
+    ours, fa4 = (
+        compiler.fetch(Variant(options.arch, problem.spec, default)),
+        fa4_folder(compiler, options.arch, problem),
+    )
     machines = {"": machine, **(doubted(machine) if options.doubts else {})}
     jobs = {
         name: [pool.submit(modelled, folder, problem, each) for folder in (ours.folder, fa4)]
@@ -102,6 +136,7 @@ def main() -> int:
     parser.add_argument("--arch", choices=("sm100", "sm103"), default="sm100")
     parser.add_argument("--doubts", action="store_true")
     parser.add_argument("--paths", action="store_true")
+    parser.add_argument("--decode", action="store_true")
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
     problems = [Problem.of(hd, 4096, causal=causal) for hd, causal in itertools.product(HEAD_SIZES, (False, True))]
@@ -110,6 +145,11 @@ def main() -> int:
         ProcessPoolExecutor(compiler.jobs, multiprocessing.get_context("spawn")) as pool,
         ThreadPoolExecutor(compiler.jobs) as threads,
     ):
+        if options.decode:
+            ratios = list(threads.map(lambda step: compare_decode(compiler, pool, step, options.arch), DECODE_STEPS))
+            mean = statistics.geometric_mean(ratios)
+            print(f"Modelled, not measured: {mean:.3f} times FA4 in geometric mean, and at least {min(ratios):.3f}.")
+            return int(mean < DECODE_TARGET)
         met = list(threads.map(lambda problem: compare(compiler, pool, problem, options), problems))
     print(f"Modelled, not measured: {sum(met)} of {len(met)} problems meet their targets.")
     return int(not all(met))
