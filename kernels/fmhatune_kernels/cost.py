@@ -3,7 +3,7 @@
 A step is one KV tile's QK GEMM, softmax and PV GEMM. The names of the fields are those of the first release.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Chip(NamedTuple):
@@ -51,3 +51,4 @@ class KernelCost(NamedTuple):
     stored_bytes: int = 0  # of a work tile's O that the threads write themselves, and not by TMA
     likely_spill_bytes: int = 0  # a guess, until it has been compiled
     q_waits_for_o: bool = False  # whether the next work tile's Q is loaded into the stage by which the last O leaves
+    dealing: Any = None  # a `prefill.dealing.Dealing`, if heads are packed and work is dealt by the lengths

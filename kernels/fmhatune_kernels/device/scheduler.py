@@ -11,7 +11,7 @@ from fmhatune_kernels.device.signature import Given
 from fmhatune_kernels.device.tile_order import IntegerOps, SchedulerParams, TileOrder, scheduler_params
 from fmhatune_kernels.problem import Spec
 
-_DSL_OPS = IntegerOps(
+DSL_OPS = IntegerOps(
     select=lambda condition, yes, no: Int32(cutlass.select_(condition, yes, no)),
     minimum=cutlass.min,
     maximum=cutlass.max,
@@ -36,7 +36,7 @@ def make_scheduler_params(
         hd=spec.hd,
         hd_v=spec.head_size_v,
         pair_among=pair_among,
-        ops=_DSL_OPS,
+        ops=DSL_OPS,
     )
 
 
@@ -59,7 +59,7 @@ class TileScheduler:
 
     @property
     def _order(self) -> TileOrder:
-        return TileOrder(self.params, self.balanced, self.persistent, self._cluster_position, _DSL_OPS)
+        return TileOrder(self.params, self.balanced, self.persistent, self._cluster_position, DSL_OPS)
 
     def grid_clusters(self, resident_clusters: Int32) -> Int32:
         """How many clusters to launch, on a GPU that holds `resident_clusters` at once."""

@@ -36,10 +36,14 @@ def is_huge(row_max: Float32) -> Boolean:
     return cute.arch.fmax(row_max, -row_max) > _HUGE
 
 
-def unfused_exponent(score: Float32, scale_log2: Float32, row_max: Float32) -> Float32:
-    """A score's exponent, with the product rounded as `row_max` was. ptxas never fuses a `mul.rn`."""
+def rounded_product(score: Float32, scale_log2: Float32) -> Float32:
+    """A scaled score, rounded as `row_max` was. ptxas never fuses a `mul.rn`."""
     operands = [value.ir_value() for value in (score, scale_log2)]
-    return Float32(llvm.inline_asm(Float32.mlir_type, operands, "mul.rn.f32 $0, $1, $2;", "=f,f,f")) - row_max
+    return Float32(llvm.inline_asm(Float32.mlir_type, operands, "mul.rn.f32 $0, $1, $2;", "=f,f,f"))
+
+
+def unfused_exponent(score: Float32, scale_log2: Float32, row_max: Float32) -> Float32:
+    return rounded_product(score, scale_log2) - row_max
 
 
 def next_row_max(row_max: Float32, tile_max: Float32, lazy: bool) -> Float32:

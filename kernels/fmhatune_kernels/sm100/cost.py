@@ -4,7 +4,7 @@ from fmhatune_kernels.cost import Chip, KernelCost, Work
 from fmhatune_kernels.sm100.plan import ELEMENT_BYTES, ROWS, Plan
 
 # A B200, by the FlashAttention-4 paper's figures.
-_CHIP = Chip(sms=148, mhz=1850, mma_flops=8192, dram_bytes_per_second=7e12)
+CHIP = Chip(sms=148, mhz=1850, mma_flops=8192, dram_bytes_per_second=7e12)
 _BOOKKEEPING = 80  # instructions of a thread in a step: waits, fences, counters
 _POLYNOMIAL = 4.5  # instructions in place of one exponential
 
@@ -36,7 +36,7 @@ def kernel_cost(plan: Plan) -> KernelCost:
     softmax_rescales = not plan.has_correction and not plan.lazy
     reads_s_twice = plan.held_columns < config.tile_n
     return KernelCost(
-        chip=_CHIP,
+        chip=CHIP,
         work=_work_per_step(plan),
         rows=config.tile_m,
         keys=config.tile_n,

@@ -22,6 +22,8 @@ class Consumer:
     The K and V pipelines count their items by `step`, and the Q pipeline by `work_index`.
     """
 
+    softmax_kind = Softmax
+
     def __init__(self, cta: Cta, warpgroup: Int32) -> None:
         plan, config = cta.plan, cta.plan.config
         element, rows = element_type(plan.spec), plan.warpgroup_rows
@@ -47,7 +49,7 @@ class Consumer:
         else:
             self.p_operand = fragments.smem_operand_a(self.pv_mma, cta.p_smem(warpgroup))
         thread_rows = cute.size(by_rows(self.s), mode=[0])
-        self.softmax = Softmax.create(cta.params.scaling.scale_log2, thread_rows, config.rescale == "lazy")
+        self.softmax = self.softmax_kind.create(cta.params.scaling.scale_log2, thread_rows, config.rescale == "lazy")
 
     def mask_and_first_row(self, work: Coord) -> tuple[Mask, Int32]:
         """A work tile's mask, and this warpgroup's first row in its sequence."""

@@ -4,7 +4,7 @@ from fmhatune_kernels.cost import Chip, KernelCost, Work
 from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP, Plan
 
 # An H100 SXM, at about the clock that it holds under its power cap.
-_CHIP = Chip(sms=132, mhz=1600, mma_flops=4096, dram_bytes_per_second=3e12)
+CHIP = Chip(sms=132, mhz=1600, mma_flops=4096, dram_bytes_per_second=3e12)
 _BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, counters
 _FULL_SPILL = 64  # bytes. Plans with no register to spare were seen to spill 32 to 128, and to take twice as long.
 
@@ -32,7 +32,7 @@ def _work_per_step(plan: Plan) -> Work:
 def kernel_cost(plan: Plan) -> KernelCost:
     config = plan.config
     return KernelCost(
-        chip=_CHIP,
+        chip=CHIP,
         work=_work_per_step(plan),
         rows=config.tile_m,
         keys=config.tile_n,

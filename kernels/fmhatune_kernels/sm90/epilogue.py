@@ -19,7 +19,7 @@ def store_lse(lse: cute.Tensor, at: Coord, end: Int32, values: Sequence[Float32]
             lse[at.batch, at.head, row] = values[index]
 
 
-def _gather_vectors(row: cute.Tensor) -> cute.Tensor:
+def gather_vectors(row: cute.Tensor) -> cute.Tensor:
     """Trades pairs of columns among a row's lanes, so that each has 8 adjacent columns of every 32.
 
     Four lanes then write two whole 32-byte sectors at once.
@@ -43,17 +43,22 @@ def _store_vector(values: cute.Tensor, row: cute.Pointer, index: int) -> None:
 
 
 @cute.jit
+def store_row(values: cute.Tensor, start: cute.Pointer, columns: cutlass.Constexpr) -> None:
+    """Stores this lane's part of a row of so many `columns`, from `gather_vectors`."""
+    whole, lanes_left = divmod(columns // VECTOR, LANES_PER_ROW)
+    for vector in cutlass.range_constexpr(whole):
+        _store_vector(values, start, vector)
+    if cutlass.const_expr(lanes_left > 0):  # noqa: SIM102
+        if lane_in_row() < lanes_left:
+            _store_vector(values, start, whole)
+
+
+@cute.jit
 def store_output(output: cute.Tensor, at: Coord, end: Int32, fragment: cute.Tensor) -> None:
     """Stores a warpgroup's rows of O, which start at `at`, but for those from row `end` on and the padding columns."""
     rows = by_rows(converted(fragment, output.element_type))
-    whole, lanes_left = divmod(output.shape[3] // VECTOR, LANES_PER_ROW)
     for index in cutlass.range_constexpr(cute.size(rows, mode=[0])):
-        values = _gather_vectors(rows[index, None])
+        values = gather_vectors(rows[index, None])
         row = at.row + row_of(index)
         if row < end:
-            start = output[at.batch, row, at.head, None].iterator
-            for vector in cutlass.range_constexpr(whole):
-                _store_vector(values, start, vector)
-            if cutlass.const_expr(lanes_left > 0):  # noqa: SIM102
-                if lane_in_row() < lanes_left:
-                    _store_vector(values, start, whole)
+            store_row(values, output[at.batch, row, at.head, None].iterator, output.shape[3])

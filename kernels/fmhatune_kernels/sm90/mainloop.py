@@ -15,7 +15,6 @@ from fmhatune_kernels.sm90.consumer import Consumer
 from fmhatune_kernels.sm90.cta import Cta
 from fmhatune_kernels.sm90.fragments import by_rows
 from fmhatune_kernels.sm90.instruction_order import compute_now
-from fmhatune_kernels.sm90.softmax import p_overflowed
 
 
 def _issue_gemms(consumer: Consumer, work_index: Int32, step: Int32, accumulate: Boolean) -> None:
@@ -75,7 +74,7 @@ def _speculative_softmax(consumer: Consumer, step: Int32) -> None:
     def accept() -> None:
         consumer.softmax.add_to_row_sum(tile_sums)
 
-    either(p_overflowed(tile_sums, consumer.plan.spec.dtype), redo, accept)
+    either(consumer.softmax.speculation_failed(tile_sums, consumer.plan.spec.dtype), redo, accept)
     consumer.publish_p()
 
 
@@ -90,10 +89,17 @@ def _first_softmax(consumer: Consumer, work_index: Int32, work: Coord, step: Int
     consumer.softmax.update(by_rows(consumer.s), first=True)
 
 
-def _prologue(consumer: Consumer, work: Coord) -> None:
-    """The CTA's first step, which has a QK GEMM and no PV GEMM."""
-    work_index = step = Int32(0)
+def start_pingpong(consumer: Consumer) -> None:
     when(consumer.warpgroup == consumer.plan.warpgroups - 1, consumer.pingpong_arrive)
+
+
+def end_pingpong(consumer: Consumer) -> None:
+    """The last warpgroup has handed on one more ping-pong slot, and no named barrier may be left half full at exit."""
+    when(consumer.warpgroup == 0, consumer.pingpong_wait)
+
+
+def prologue(consumer: Consumer, work_index: Int32, work: Coord, step: Int32) -> None:
+    """A first step that follows no other, and so has a QK GEMM and no PV GEMM."""
     consumer.wait_for_q(work_index)
     consumer.k_pipeline.consumer_wait(step)
     consumer.pingpong_wait()
@@ -122,7 +128,7 @@ def _step(
     consumer.rescale_o()
 
 
-def _next_work_tile(consumer: Consumer, work_index: Int32, previous: Coord, step: Int32, accumulate: Boolean) -> Coord:
+def next_work_tile(consumer: Consumer, work_index: Int32, previous: Coord, step: Int32, accumulate: Boolean) -> Coord:
     """The step that finishes the `previous` work tile and starts number `work_index`, which it returns."""
     consumer.wait_for_q(work_index)
     o_scales = consumer.finalize_softmax(work_index - 1, previous)
@@ -135,10 +141,8 @@ def _next_work_tile(consumer: Consumer, work_index: Int32, previous: Coord, step
     return work
 
 
-def _finish(consumer: Consumer, work_index: Int32, work: Coord, step: Int32, accumulate: Boolean) -> None:
-    """The CTA's last PV GEMM, and the results of its last work tile."""
-    # The last warpgroup has handed on one more ping-pong slot, and no named barrier may be left half full at exit.
-    when(consumer.warpgroup == 0, consumer.pingpong_wait)
+def finish(consumer: Consumer, work_index: Int32, work: Coord, step: Int32, accumulate: Boolean) -> None:
+    """The last PV GEMM and the results of a work tile that no other follows."""
     consumer.v_pipeline.consumer_wait(step - 1)
     consumer.issue_pv(step - 1, accumulate)
     o_scales = consumer.finalize_softmax(work_index, work)
@@ -158,33 +162,47 @@ def _kv_tile_ranges(consumer: Consumer, work: Coord) -> tuple[Int32, Int32, Int3
 
 
 @cute.jit
+def later_steps(consumer: Consumer, work_index: Int32, work: Coord, step: Int32, first_pv_step: Int32) -> Int32:
+    """Takes a work tile's steps after its first, from `step` on, and returns the number of the next.
+
+    KV tiles come last to first: those on the diagonal, then the unmasked ones, then those at the window's left edge.
+    The PV GEMM that `first_pv_step` issues overwrites O.
+    """
+    spec = consumer.plan.spec
+    remaining, unmasked_end, unmasked_begin = _kv_tile_ranges(consumer, work)
+    if const_expr(spec.causal or spec.window):
+        for done in cutlass.range(remaining - unmasked_end, unroll=1):
+            _step(consumer, work_index, work, step, remaining - 1 - done, step != first_pv_step, masked=True)
+            step += 1
+    for done in cutlass.range(unmasked_end - unmasked_begin, unroll=1):
+        _step(consumer, work_index, work, step, unmasked_end - 1 - done, step != first_pv_step, masked=False)
+        step += 1
+    if const_expr(spec.window):
+        for done in cutlass.range(unmasked_begin, unroll=1):
+            _step(consumer, work_index, work, step, unmasked_begin - 1 - done, step != first_pv_step, masked=True)
+            step += 1
+    return step
+
+
+@cute.jit
 def run_consumer(cta: Cta, warpgroup: Int32) -> None:
     """Runs a consumer warpgroup over all of its CTA's work tiles.
 
-    KV tiles come last to first: those on the diagonal, then the unmasked ones, then those at the window's left edge.
-    A work tile's first PV GEMM overwrites O. `work` stays in registers, since computing it would delay the GEMMs.
+    `work` stays in registers, since computing it would delay the GEMMs.
     """
     consumer = Consumer(cta, warpgroup)
     work_count = cta.scheduler.work_count()
     work = cta.work_tile(Int32(0))
-    _prologue(consumer, work)
+    start_pingpong(consumer)
+    prologue(consumer, Int32(0), work, Int32(0))
     step = first_pv_step = Int32(1)
     for work_index in cutlass.range(work_count, unroll=1):
-        remaining, unmasked_end, unmasked_begin = _kv_tile_ranges(consumer, work)
-        if const_expr(cta.plan.spec.causal or cta.plan.spec.window):
-            for done in cutlass.range(remaining - unmasked_end, unroll=1):
-                _step(consumer, work_index, work, step, remaining - 1 - done, step != first_pv_step, masked=True)
-                step += 1
-        for done in cutlass.range(unmasked_end - unmasked_begin, unroll=1):
-            _step(consumer, work_index, work, step, unmasked_end - 1 - done, step != first_pv_step, masked=False)
-            step += 1
-        if const_expr(cta.plan.spec.window):
-            for done in cutlass.range(unmasked_begin, unroll=1):
-                _step(consumer, work_index, work, step, unmasked_begin - 1 - done, step != first_pv_step, masked=True)
-                step += 1
+        step = later_steps(consumer, work_index, work, step, first_pv_step)
         if const_expr(cta.plan.persistent):  # noqa: SIM102
             if work_index + 1 < work_count:
-                work = _next_work_tile(consumer, work_index + 1, work, step, step != first_pv_step)
+                work = next_work_tile(consumer, work_index + 1, work, step, step != first_pv_step)
                 step += 1
                 first_pv_step = step
-    _finish(consumer, work_count - 1, work, step, step != first_pv_step)
+    last_index, accumulate = work_count - 1, step != first_pv_step
+    end_pingpong(consumer)
+    finish(consumer, last_index, work, step, accumulate)

@@ -193,6 +193,22 @@ class Plan:
         return 1 + self.warpgroups + warpgroup
 
 
+def check_resources(plan: Plan) -> None:
+    """Raises `Illegal` if the registers or the shared memory do not suffice."""
+    if plan.needed_registers > plan.consumer_registers:
+        raise Illegal(
+            "registers: the accumulators and operands do not fit a thread",
+            f"needs {plan.needed_registers} of {plan.consumer_registers}",
+        )
+    if plan.has_wide_gemm and plan.warpgroups == 3:
+        raise Illegal(
+            "registers: a GEMM is too wide for three warpgroups",
+            f"tile_n {plan.config.tile_n}, and {plan.padded_hd_v} columns of O",
+        )
+    if plan.smem_bytes > SMEM_PER_CTA:
+        raise Illegal("shared memory: the tiles do not fit a CTA", f"needs {plan.smem_bytes} of {SMEM_PER_CTA} bytes")
+
+
 def make_plan(spec: Spec, knobs: family.Config) -> Plan:
     """The plan of a config. Raises `Illegal` if the hardware cannot run it."""
     values: dict[str, Any] = dict(knobs)
@@ -206,16 +222,5 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
         raise Illegal(
             "packed batch: a CTA zeroes the tail of its own V, and stores O row by row", "needs ctas 1 and o_path rmem"
         )
-    if plan.needed_registers > plan.consumer_registers:
-        raise Illegal(
-            "registers: the accumulators and operands do not fit a thread",
-            f"needs {plan.needed_registers} of {plan.consumer_registers}",
-        )
-    if plan.has_wide_gemm and plan.warpgroups == 3:
-        raise Illegal(
-            "registers: a GEMM is too wide for three warpgroups",
-            f"tile_n {plan.config.tile_n}, and {plan.padded_hd_v} columns of O",
-        )
-    if plan.smem_bytes > SMEM_PER_CTA:
-        raise Illegal("shared memory: the tiles do not fit a CTA", f"needs {plan.smem_bytes} of {SMEM_PER_CTA} bytes")
+    check_resources(plan)
     return plan

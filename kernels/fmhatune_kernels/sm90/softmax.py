@@ -2,19 +2,22 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
-from cutlass import Boolean, Float32, cute
+from cutlass import Boolean, Float32, cute, select_
 
+from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.device.softmax import (
     INITIAL_ROW_MAX,
     LARGEST_P,
     exp2,
     finalize_with_sink,
+    is_huge,
     log_sum_exp,
     next_row_max,
     output_scale,
+    rounded_product,
 )
 from fmhatune_kernels.sm90.fragments import LANES_PER_ROW
 
@@ -59,8 +62,11 @@ class Softmax:
             own_max = _reduce_in_thread(cute.arch.fmax, [scores[row, column] for column in columns])
             tile_max = _reduce_across_lanes(cute.arch.fmax, own_max)
             self._update_row_max(row, tile_max * self.scale_log2, first)
-        for row, tile_sum in enumerate(self.exponentiate(scores, scores)):
+        for row, tile_sum in enumerate(self._exponentiate_in_place(scores)):
             self.row_sum[row] = tile_sum if first else self.row_sum[row] * self.acc_scale[row] + tile_sum
+
+    def _exponentiate_in_place(self, scores: cute.Tensor) -> list[Float32]:
+        return self.exponentiate(scores, scores)
 
     def _update_row_max(self, row: int, tile_max: Float32, first: bool) -> None:
         if first:
@@ -88,9 +94,16 @@ class Softmax:
         smallest = reduce(cute.arch.fmin, [self.acc_scale[row] for row in range(self.rows)])
         return cute.arch.vote_any_sync(smallest < 1.0)
 
+    def speculation_failed(self, tile_sums: Sequence[Float32], dtype: str) -> Boolean:
+        """Whether any of this warp's P may be too large. None is negative, so none is larger than their sum."""
+        return ~cute.arch.vote_all_sync(reduce(operator.add, tile_sums) <= LARGEST_P[dtype])
+
+    def whole_row_sums(self) -> list[Float32]:
+        return [_reduce_across_lanes(operator.add, self.row_sum[row]) for row in range(self.rows)]
+
     def finalize(self, sink: Float32 | None) -> tuple[list[Float32], list[Float32]]:
         """The factors that normalize the finished rows of O, and the rows' LSE."""
-        row_sums = [_reduce_across_lanes(operator.add, self.row_sum[row]) for row in range(self.rows)]
+        row_sums = self.whole_row_sums()
         if sink is not None:
             results = [finalize_with_sink(self.row_max[row], row_sum, sink) for row, row_sum in enumerate(row_sums)]
             return [scale for scale, _ in results], [lse for _, lse in results]
@@ -99,9 +112,27 @@ class Softmax:
         return scales, lse
 
 
-def p_overflowed(tile_sums: Sequence[Float32], dtype: str) -> Boolean:
-    """Whether any element of this warp's P may be too large. None is negative, so none is larger than their sum."""
-    return ~cute.arch.vote_all_sync(reduce(operator.add, tile_sums) <= LARGEST_P[dtype])
+class HugeScoreSoftmax(Softmax):
+    """A softmax that is also right for huge scores. A warp that has them multiplies and subtracts in two steps."""
+
+    def _largest_row_max(self) -> Float32:
+        return reduce(cute.arch.fmax, [cute.math.absf(self.row_max[row]) for row in range(self.rows)])
+
+    def _exponentiate_in_place(self, scores: cute.Tensor) -> list[Float32]:
+        """A row that has seen no key counts as huge too, which costs a little time and changes nothing."""
+        huge = cute.arch.vote_any_sync(is_huge(self._largest_row_max()))
+
+        def scale_first() -> None:
+            for index in range(cute.size(scores)):
+                scores[index] = rounded_product(scores[index], self.scale_log2)
+
+        when(huge, scale_first)
+        remaining_scale = Float32(select_(huge, Float32(1), self.scale_log2))
+        return replace(self, scale_log2=remaining_scale).exponentiate(scores, scores)
+
+    def speculation_failed(self, tile_sums: Sequence[Float32], dtype: str) -> Boolean:
+        fit = (reduce(operator.add, tile_sums) <= LARGEST_P[dtype]) & ~is_huge(self._largest_row_max())
+        return ~cute.arch.vote_all_sync(fit)
 
 
 def scale_rows(values: cute.Tensor, factors: Sequence[Float32] | cute.Tensor) -> None:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fmhatune.estimate.dealt_work import load_of, long_steps, longest_short_item
 from fmhatune.estimate.work_distribution import Counts, work_distribution
 from fmhatune.operations import bytes_of, flops_of
-from fmhatune_kernels.cost import KernelCost
+from fmhatune_kernels.cost import KernelCost, Work
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.problem import Problem
 
@@ -70,7 +71,38 @@ def _soft_maximum(sharpness: float, *values: float) -> float:
     return float(sum(value**sharpness for value in values) ** (1 / sharpness))
 
 
-def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
+def _with_one_stream(kernel: KernelCost) -> KernelCost:
+    """The kernel on a short sequence, where only one warpgroup has rows. K and V still arrive whole."""
+    *own, global_bytes = kernel.work
+    work = Work._make([*(amount / kernel.streams for amount in own), global_bytes])
+    return kernel._replace(work=work, streams=1, handshakes=kernel.handshakes // kernel.streams)
+
+
+def _dealt_clocks(problem: Problem, kernel: KernelCost, spill_bytes: int, k: Constants) -> float:
+    """The clocks of a kernel whose planner deals the work by the lengths. Each of its launches has a start."""
+    dealing, ctas = kernel.dealing, kernel.chip.sms
+    load = load_of(problem, kernel.rows, kernel.keys, packed_heads=True)
+    short_step = _step(_with_one_stream(kernel), 1, spill_bytes, k)
+    clocks = long_steps(load, dealing, ctas) * _step(kernel, 1, spill_bytes, k)
+    clocks += (load.all_steps - load.long_steps) / ctas * short_step
+    return float(
+        max(clocks, longest_short_item(problem, load, dealing, ctas) * short_step) + (2 + dealing.combines) * k.cta
+    )
+
+
+def _mixed_clocks(problem: Problem, kernel: KernelCost, spill_bytes: int, k: Constants) -> float:
+    """The clocks of a mixed batch in a fixed order. A decode takes whole steps for each head, and one may come last."""
+    load = load_of(problem, kernel.rows, kernel.keys, packed_heads=False)
+    tiles = load.long_tiles + (problem.decodes or 0) * problem.heads
+    steps = load.all_steps / (kernel.chip.sms * kernel.blocks_per_sm) + problem.seq_k / kernel.keys / 2
+    per_tile = k.tile if kernel.persistent else k.cta
+    return float(
+        steps * _step(kernel, kernel.blocks_per_sm, spill_bytes, k) + tiles / kernel.chip.sms * per_tile + k.cta
+    )
+
+
+def _ordered_clocks(problem: Problem, kernel: KernelCost, spill_bytes: int, k: Constants) -> float:
+    """The clocks of the SM that ends last, in the forward kernels' order of work tiles."""
     span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
     least = round(k.turnaround / _step(kernel, kernel.blocks_per_sm, 0, k)) * kernel.q_waits_for_o
     counts = work_distribution(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least)
@@ -79,8 +111,16 @@ def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Const
     clocks += _all_steps(kernel, counts[..., 0] + k.edge * counts[..., 1], spill_bytes, k)
     if not kernel.stored_bytes:  # Nothing hides the store of a CTA's only work tile.
         clocks -= (counts[..., 3] * (counts[..., 2] == 1)).max(axis=0) * k.skipped_row
+    return float(clocks.max())
+
+
+def seconds(problem: Problem, kernel: KernelCost, spill_bytes: int = 0, k: Constants = Constants()) -> float:  # noqa: B008
+    clocks_of = _dealt_clocks if kernel.dealing else _mixed_clocks if problem.decodes else _ordered_clocks
+    arithmetic = clocks_of(problem, kernel, spill_bytes, k) / kernel.chip.mhz / 1e6
     memory = bytes_of(problem) / kernel.chip.dram_bytes_per_second
-    return k.scale * _soft_maximum(k.sharpness, clocks.max() / kernel.chip.mhz / 1e6, memory)
+    if kernel.dealing or problem.decodes:  # `scale` was fitted where memory is far from the limit.
+        return _soft_maximum(k.sharpness, k.scale * arithmetic, memory)
+    return k.scale * _soft_maximum(k.sharpness, arithmetic, memory)
 
 
 def estimated_tflops(family: Family, problem: Problem, config: Config, spill_bytes: int = 0) -> float | None:

@@ -35,6 +35,8 @@ def hard_cases(spec: Spec) -> list[Case]:
         Case("more queries than keys", problem_for(spec, 587, 259, (100, -1), 1e6), sm_count=2),
         Case("extreme scores", problem_for(spec, 70, 531, (400, 20), 50.0), extreme=True, scale=0.125),
         Case("one query, no LSE", replace(problem_for(spec, 1, 3, (1, 0), 0.5), lse=False)),
+        # Tiles of packed heads cut through a token, and there are so few of them that their keys are split.
+        Case("a chunk in groups of three", replace(problem_for(spec, 45, 1100, (1050, 9), 3.0), heads=3), sm_count=5),
     ]
     if spec.window:
         cases.append(Case("a window of one key", problem_for(spec, 300, 901, (0, 0), 3.0), sm_count=2))
