@@ -33,6 +33,12 @@ def test_bank_conflicts_cost_passes():
     assert (step(4), step(32)) == pytest.approx((8 * 64, 8 * 64 * 8), rel=0.05)
 
 
+def test_a_vector_reduction_sends_all_its_bytes():
+    add = "red.relaxed.gpu.global.add.v4.f32 [%d7], {{%r0, %r1, %r2, %r3}};"
+    timing = timed(element("out", 16) + looped(chains(add, 1, 16), 40), threads=128, out=words(512))
+    assert timing.cycles_per_step == pytest.approx(16 * 128 * 16 / B200.store_bytes, rel=0.05)
+
+
 def test_a_loop_that_ptxas_unrolls_runs_its_rounds():
     body = "ld.volatile.shared.u32 %r51, [%s]; add.u32 %r51, %r51, {};" + looped(FMA.format(0), "%r51")
     body = "st.shared.u32 [%s], 0;" + body.replace('.pragma "nounroll";', "")

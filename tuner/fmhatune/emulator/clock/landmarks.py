@@ -99,6 +99,8 @@ def words_of(opcode: str) -> int:
     if repeats := re.search(r"\.x(\d+)|^..SM\..*\.([24])$", opcode):
         shape = re.search(r"\.16(?:x|dp)(128|256)b", opcode)
         return int(repeats[1] or repeats[2]) * (int(shape[1]) // 64 if shape else 1)
+    if reduced := re.match(r"(?:RED|ATOM)G.*F(16|32)x(\d)", opcode):
+        return int(reduced[1]) * int(reduced[2]) // 32
     vector, bits = re.search(r"\.v(\d)", opcode), re.search(r"\.[bfsu]?(64|128|256)\b", opcode)
     if opcode.startswith("cp.async"):
         return 4
