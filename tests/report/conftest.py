@@ -29,7 +29,7 @@ def emulated(no_gpu):
     for p_path, estimate in (("tmem", 900.0), ("smem", 800.0)):
         config = {**family.default(study.problem.spec), "p_path": p_path, "mma_order": "awaited", "tile_n": 64}
         plan = family.plan(study.problem.spec, config)
-        result = Result(study, config, "ok", "emulated", Resources(plan.smem_bytes, plan.tmem_columns))
+        result = Result(study, config, "ok", "emulated", Resources(plan.smem_bytes, plan.tmem_columns, 128, 0))
         Store("results.db").add(Run.start(study), replace(result, estimated_tflops=estimate, modelled=modelled))
     return Path("results.db")
 
@@ -43,8 +43,13 @@ def decoded(no_gpu):
     for splits, us in ((4, 134.3), (1, 268.6)):
         config, standing = {"generator": "decode", "splits": splits}, Standing(us - 1, us + 1, tied=splits == 4)
         add(second, config=config, time_us=us, standing=standing, read_gb_per_s=4400.0)
-    peer = PeerResult(problem, "fa4", "ok", 167.9, speedup=1.25, interval=(1.2, 1.3))
-    Store("results.db").add_final(Run.start(second), [], [peer], [])
+    peers = [
+        PeerResult(problem, "fa4", "ok", 167.9, speedup=1.25, interval=(1.2, 1.3)),
+        PeerResult(problem, "fa3", "ok", 135.6, speedup=1.01, interval=(0.99, 1.02)),
+        PeerResult(problem, "<b>mine.py:f", "ok", 120.9, speedup=0.9, interval=(0.89, 0.91)),
+        PeerResult(problem, "flash", "unavailable", detail="it has no such kernel"),
+    ]
+    Store("results.db").add_final(Run.start(second), [], peers, [])
     return Path("results.db")
 
 

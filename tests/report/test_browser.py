@@ -89,7 +89,7 @@ def test_the_shipped_results_answer_on_the_first_screen_and_every_view_has_an_ad
         assert list(map(json.loads, taken)) == [best["config"]] * 2
 
         knobs = [row.split()[:2] for row in page.locator("[data-anchor=knobs] tbody tr").all_inner_texts()]
-        assert knobs.index(["p_path", "12%"]) < 2 < 8 < knobs.index(["ctas", "0.6%"])
+        assert (knobs[0], knobs.index(["ctas", "0.6%"])) == (["p_path", "12%"], 8)
 
         choose_part(page, "Head size", "128")
         expect(title).to_have_text("hd 128, 4k")
@@ -110,6 +110,10 @@ def test_the_shipped_results_answer_on_the_first_screen_and_every_view_has_an_ad
         page.locator("#card-view tbody tr", has_text="hd 256, 1k, causal").click()
         expect(title).to_have_text("hd 256, 1k, causal")
         expect(title).to_be_in_viewport()
+        page.get_by_role("link", name="Variants").click()
+        choose_part(page, "Length", "4k")
+        expect(title).to_have_text("hd 256, 4k, causal")
+        expect(page.locator("[data-anchor=variants] h2")).to_be_in_viewport()
 
     choose_part(page, "Head size", "64")
     expect(page.locator("#trouble")).to_contain_text("does not answer")

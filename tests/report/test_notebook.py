@@ -31,6 +31,7 @@ def test_each_selector_follows_the_one_above(emulated, tune, script):
     tune("fmha --hd 64 --seq 1k,2k --config {} --set tile_n=96,128")
     notebook = Notebook(emulated)
     assert [len(each.options) for each in (notebook.card, notebook.problem, notebook.variant)] == [2, 2, 2]
+    assert set(notebook.results().problem) == {"hd 64, 1k", "hd 64, 2k"}
     before = notebook.variant.value
     notebook.card.index = 1
     assert (len(notebook.problem.options), notebook.variant.value in (None, before)) == (1, False)

@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 
 import fmhatune
-from fmhatune.catalog.families import family_of
+from fmhatune.catalog.families import families_of, family_of
 from fmhatune.catalog.suites import SUITES
-from fmhatune.report import names
+from fmhatune.host import machine
+from fmhatune.records import Resources, Result
+from fmhatune.report import commands, names, page
 from fmhatune.report.views import Views
+from fmhatune.store.results import Run, Store
 from fmhatune_kernels.problem import FIELDS, Problem
+from support.standins import CARD
 from support.stored import STUDY, add
 
 
@@ -45,26 +49,85 @@ def test_the_shipped_results_fill_every_view(shipped):
     assert "P in registers wins 2 of 2 matched pairs" in sections["p-path"].note
 
 
-def test_a_decode_is_in_gb_per_s_and_its_families_share_a_card(decoded):
+def test_a_decode_is_in_gb_per_s_and_its_families_share_a_card(decoded, tune):
     views = Views(decoded)
     (card,) = views.cards.values()
     (key,) = card.studies
     answer = views.answer(key)
     assert answer.title == "decode, hd 128, 1 over 8k, batch 16, 32/8 heads"
-    assert [(fact.value, fact.unit) for fact in answer.facts[:2]] == [("3999.5", "GB/s"), ("1.25×", "its speed")]  # noqa: RUF001
+    assert (answer.facts[0].value, answer.facts[0].unit) == ("3999.5", "GB/s")
     assert "91% of the measured bandwidth, 4,400" in answer.facts[0].notes
     assert list(views.variants(key).values()) == ["1. the best", "2. splits=1", "3. generator=forward tile_n=128"]
     (overview,) = views.overview(card.id)
     assert overview.figures[0]["layout"]["shapes"][0]["x0"] == 4400
+    assert tune("query").out.count("GB/s") == 2
+    assert "3999.5" in tune("query").out
+
+
+def test_a_peer_may_have_any_name_and_one_with_no_speed_is_explained(decoded):
+    views = Views(decoded)
+    (card,) = views.cards.values()
+    answer = views.answer(card.first)
+    leads = {fact.label: fact.value[:4] for fact in answer.facts[1:]}
+    assert leads == {
+        "Behind <b>mine.py:f": "0.90",
+        "Level with FlashAttention-3": "1.01",
+        "Lead over FlashAttention-4": "1.25",
+    }
+    assert "torch flash was not raced (unavailable): it has no such kernel" in answer.remarks
+    (overview,) = views.overview(card.id)
+    colours = {trace["name"]: trace["marker"]["color"] for trace in overview.figures[0]["data"]}
+    assert (len(set(colours.values())), "&lt;b&gt;mine.py:f" in colours) == (4, True)
+    assert overview.tables[0]["lead over the best peer"].item() == 0.9
 
 
 def test_a_backward_pass_is_apart_from_the_forward_and_counts_its_own_work(no_gpu):
     for backward in (False, True):
         add(replace(STUDY, problem=Problem.of(64, 4096, backward=backward)), time_us=1000.0)
     views = Views("results.db")
-    (overview,) = views.overview(next(iter(views.cards)))
-    speeds = dict(overview.tables[0][["problem", "TFLOP/s"]].values)
-    assert speeds == pytest.approx({"hd 64, 4k": 549.8, "backward, hd 64, 4k": 2.5 * 549.8}, abs=0.2)
+    forward, backward = views.overview(next(iter(views.cards)))
+    assert forward.tables[0].iloc[0, :2].tolist() == ["hd 64, 4k", 549.8]
+    assert backward.tables[0].iloc[0, :2].tolist() == ["backward, hd 64, 4k", pytest.approx(2.5 * 549.8, abs=0.2)]
+    assert "five GEMMs" in backward.note
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_every_built_in_family_has_every_view_and_no_knob_hides_a_column(no_gpu, arch):
+    problems = [STUDY.problem, SUITES["serving"][-1], SUITES["training"][0]]
+    for family in families_of(arch):
+        problem = next(problem for problem in problems if not family.lacks(problem.spec))
+        config = family.default(problem.spec)
+        plan, study = family.plan(problem.spec, config), replace(STUDY, problem=problem, arch=arch)
+        took, study = (
+            Resources(plan.smem_bytes, plan.tmem_columns, 128, 0),
+            replace(study, source_hash=family.source_hash),
+        )
+        Store("results.db").add(Run.start(study), Result(study, config, "ok", "measured", took, 100.0))
+    views = Views("results.db")
+    (card,) = views.cards.values()
+    for key in card.studies:
+        for variant in views.variants(key):
+            knobs = page.answer(views, f"problem/{key}/{variant}")["sections"][0]["tables"][0]["data"]
+            assert all(meaning for *_, meaning in knobs)
+        assert page.answer(views, f"problem/{key}")["sections"][0]["config"]
+    assert set(views.frame(card.id).heads) == set(fmhatune.results().heads) == {problem.heads for problem in problems}
+
+
+def test_the_page_opens_on_this_machines_card_or_else_on_the_readmes_problem(no_gpu, monkeypatch):
+    add()
+    add(replace(STUDY, gpu=CARD.name, problem=Problem.of(128, 1024)))
+    add(replace(STUDY, gpu="the latest", problem=Problem.of(128, 1024)))
+    for here, first in (((), STUDY.gpu), ((CARD,), CARD.name)):
+        monkeypatch.setattr(machine, "cards", lambda here=here: here)
+        assert next(iter(Views("results.db").cards.values())).name.startswith(first)
+
+
+def test_a_knob_that_was_never_changed_alone_is_not_blamed(no_gpu):
+    for us, p_path, buffers in ((100.0, "rmem", 1), (125.0, "smem", 1), (200.0, "smem", 2)):
+        add(config={"p_path": p_path, "buffers": buffers, "stages": buffers}, time_us=us)
+    _, sections = sections_of(Views("results.db"), STUDY.problem)
+    assert list(sections["knobs"].tables[0].costs) == ["20%", "up to 50%", "up to 50%"]
+    assert sections["knobs"].note.startswith("p_path matters most: the slower choice costs 20%, in 1 matched pair.")
 
 
 def test_every_field_shows_in_a_name_and_is_a_part():
@@ -90,14 +153,11 @@ def test_two_variants_make_no_scatter_and_a_memory_map_names_its_rows(emulated):
 
 
 def test_the_commands_shown_run_as_they_are(tune, script, monkeypatch):
+    monkeypatch.setattr(commands, "_MORE_TRIALS", 1)
     db = Path("a folder", "new.db")
     (first,) = commands_of([Views(db).empty])
-    assert (
-        tune(
-            "", *first[1:], "--trials", 2, "--timing", "rested", "--label", "it's; mine", "--set", "p_path=rmem"
-        ).status
-        == 0
-    )
+    more = ["--trials", 2, "--timing", "rested", "--label", "it's; mine", "--set", "p_path=rmem"]
+    assert tune("", *first[1:], *more).status == 0
     views = Views(db)
     key, sections = sections_of(views, STUDY.problem)
     shown = commands_of([*sections.values(), *views.variant(key, next(iter(views.variants(key))))])
@@ -108,7 +168,7 @@ def test_the_commands_shown_run_as_they_are(tune, script, monkeypatch):
     for line in sorted(lines, reverse=True):
         done = tune("", *line, *(["--trials", 1, "--pairs", 0] if line[0] == "ablate" else []))
         assert (done.status, line[0] == "check" or "rested timing" in done.out) == (0, True), done.err
-    assert len(tune("query --json --db new.db --label", "it's; mine").json) == 2 + 16
+    assert len(tune("query --json --db new.db --label", "it's; mine").json) == 2 + 1
     assert not list(Path("..").rglob("results.db"))
 
 

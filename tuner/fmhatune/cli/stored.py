@@ -111,6 +111,12 @@ def query(
         _show(results)
 
 
+def _rate(result: Result) -> float | None:
+    if not result.study.gpu:
+        return result.estimated_tflops
+    return result.gb_per_s if result.memory_bound else result.tflops
+
+
 def _show(results: list[Result]) -> None:
     if not results:
         output.say("no results")
@@ -125,14 +131,14 @@ def _show(results: list[Result]) -> None:
         rows = [
             (
                 result.status,
-                output.number(result.tflops if study.gpu else result.estimated_tflops),
+                output.number(_rate(result)),
                 "final" if result.finalist else "trial" if result.time_us else result.evidence,
                 output.number(result.rel_error, ".4f"),
                 output.knobs(result.config, unlike=first.config),
             )
             for result in members
         ]
-        speed = ">TFLOP/s" if study.gpu else ">estimated TFLOP/s"
+        speed = ">estimated TFLOP/s" if not study.gpu else ">GB/s" if first.memory_bound else ">TFLOP/s"
         output.table(["status", speed, "from", ">error", "unlike the first in"], rows)
 
 

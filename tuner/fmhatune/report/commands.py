@@ -1,4 +1,4 @@
-"""The commands that the views show. Each runs as it is, from any folder."""
+"""The commands that the views show. Each runs as it is: from any folder, or for a user's own family from its file's."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from fmhatune_kernels.problem import Problem
 
 FIRST_PROBLEM = Problem.of(64, 4096)  # the one that the README starts with
 _MORE_TRIALS = 16
-_PROFILER = "ncu --set full --kernel-name regex:attention --launch-count 1"
+_MAIN_KERNELS = "cutlass_(attention|decode|backward)"  # of the built-in families, as the DSL names them
 
 
 def _line(command: str, study: Study, db: Path, *more: str) -> str:
@@ -46,7 +46,8 @@ def for_problem(study: Study, tried: int, any_passed: bool, db: Path) -> list[Co
     search = _line("fmha", study, db, *same_study, "--trials", str(tried + _MORE_TRIALS))
     export = _line("export", study, db, *same_study, *_given("--gpu", study.gpu), "--out", "best.json")
     commands = [Command("Export the best config as a table for fmhatune.load", export)] * any_passed
-    return [*commands, Command(f"Try {_MORE_TRIALS} more variants", search)]
+    where = f"on an {study.gpu}" if study.gpu else f"on a machine with no {study.arch} GPU"
+    return [*commands, Command(f"Try {_MORE_TRIALS} more variants, {where}", search)]
 
 
 def ablate(study: Study, knob: str, db: Path) -> Command:
@@ -59,8 +60,10 @@ def for_variant(result: Result, db: Path) -> list[Command]:
     check = _line("check", study, db, *_pinned(result))
     bench = _line("bench", study, db, *_given("--timing", study.timing), *_pinned(result))
     on_a_card = f"on an {study.arch} GPU"
+    kernel = f"regex:{'cutlass' if study.family else _MAIN_KERNELS}"
+    profiler = shlex.join(["ncu", "--set", "full", "--kernel-name", kernel, "--launch-count", "1"])
     return [
         Command("Check it, on a GPU or in the emulator", check),
         Command(f"Time it beside the peers, {on_a_card}", bench),
-        Command(f"Profile it with Nsight Compute, {on_a_card}", f"{_PROFILER} {check}"),
+        Command(f"Profile it with Nsight Compute, {on_a_card}", f"{profiler} {check}"),
     ]

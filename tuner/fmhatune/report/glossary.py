@@ -9,7 +9,7 @@ from fmhatune.catalog.space import spell
 from fmhatune.records import Result
 from fmhatune_kernels.family import GENERATOR, Value
 
-_GENERATOR = "Which family of kernels it comes from. Families compete on a problem, and each has its own knobs"
+_GENERATOR = "The family of kernels that it comes from. Each family has its own knobs"
 _MEMORIES = {"rmem": "registers", "smem": "shared memory", "tmem": "tensor memory"}
 _VALUES = {
     "thread_layout": {
@@ -39,7 +39,7 @@ _VALUES = {
 def knob_meaning(result: Result, knob: str) -> str:
     """What a knob of the result's family does. A user's own generator is not at hand to say."""
     family = None if result.study.family else built_in_family(result.study.arch, result.generator)
-    meanings = {each.name: each.meaning for each in family.knobs} if family else {}
+    meanings = {each.name: each.meaning.rstrip(".") for each in family.knobs} if family else {}
     return _GENERATOR if knob == GENERATOR else meanings.get(knob, "")
 
 

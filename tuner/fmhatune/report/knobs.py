@@ -1,11 +1,13 @@
 """What the knobs are worth on one problem, and where P should go."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas
 
 from fmhatune.catalog.space import spell
+from fmhatune.estimate.explanation import Explanation, contrast
 from fmhatune.records import Result
 from fmhatune.report import commands
 from fmhatune.report.contest import MOST_VARIANTS, Contest
@@ -14,6 +16,7 @@ from fmhatune.report.parts import (
     COLOURS,
     FEWEST_POINTS,
     Figure,
+    Kind,
     Section,
     axis,
     bars,
@@ -27,12 +30,13 @@ from fmhatune.report.parts import (
 from fmhatune.report.problem import points
 from fmhatune.search.twins import P_PATH
 from fmhatune.search.worth import Pair, Worth, loss, value_in
+from fmhatune_kernels.family import GENERATOR
 
 _MOST_PAIRS = 6
 _OTHER_PATH = "#9aa5b1"
 _METHOD = (
-    "A matched pair is two variants that differ in one knob alone. A knob's cost is the share of speed that the slower "
-    "of a pair loses, in the median. A knob with no pair has an outlined bar, and its cost is best against best."
+    "A matched pair is two variants that differ in one knob alone, and the knob's cost is the share of speed that the "
+    "slower one loses."
 )
 _TERMS = {
     "costs": "What the slower of a matched pair loses, in the median. With no pair, best against best.",
@@ -42,34 +46,41 @@ _TERMS = {
 }
 
 
-def _in_pairs(worth: Worth) -> str:
-    pairs = counted(len(worth.pairs), "matched pair")
-    return f"the slower choice costs {percent(worth.effect)} of the speed, in {pairs}"
+def _is_bound(worth: Worth) -> bool:
+    """Whether the cost is only an upper bound, since other knobs differ too and may be to blame."""
+    return not worth.pairs and worth.knob != GENERATOR
+
+
+def _cost(worth: Worth) -> str:
+    return "up to " * _is_bound(worth) + percent(worth.effect)
 
 
 def summary(worths: Sequence[Worth]) -> str:
-    """A sentence that names the knob which costs the most."""
-    largest = worths[0]
-    if largest.pairs:
-        return f"{largest.knob} matters most: {_in_pairs(largest)}."
-    sentence = (
-        f"Best against best, {largest.knob} matters most ({percent(largest.effect)}), but other knobs differ too."
-    )
+    """Names the knob that is known to cost the most, and any that may cost more."""
+    sentences, largest = [], next((worth for worth in worths if worth.knob != GENERATOR), None)
+    if families := next((worth for worth in worths if worth.knob == GENERATOR), None):
+        winner, runner_up = (best.generator for best in families.bests[:2])
+        sentences.append(f"The {winner} generator wins: the best {runner_up} kernel is {_cost(families)} slower.")
     if matched := next((worth for worth in worths if worth.pairs), None):
-        sentence += f" Changed alone, {matched.knob} matters most: {_in_pairs(matched)}."
-    return sentence
+        evidence = f"the slower choice costs {_cost(matched)}, in {counted(len(matched.pairs), 'matched pair')}"
+        sentences.append(f"{matched.knob} matters most: {evidence}.")
+    if largest and largest is not matched:
+        sentences.append(f"{largest.knob} may cost {_cost(largest)}, but it was never changed alone.")
+    return " ".join(sentences)
 
 
-def _costs(contest: Contest) -> Figure:
-    worths, kind = contest.worths, contest.scale.kind
-    colours = [COLOURS[kind] if worth.pairs else "white" for worth in worths]
-    look = {**bars(kind), "color": colours, "line": {"color": COLOURS[kind], "width": 1}}
-    sizes = {"x": [round(worth.effect, 4) for worth in worths], "y": [inert(worth.knob) for worth in worths]}
-    labels = {"text": [percent(worth.effect) for worth in worths], "textposition": "outside", "hoverinfo": "skip"}
-    widest = max(worths[0].effect * 1.15, 0.05)
+def _costs(worths: Sequence[Worth], kind: Kind) -> Figure:
+    outlined = {"color": "white", "line": {"color": COLOURS[kind], "width": 1}}
+    traces = []
+    for is_bound, group in itertools.groupby(worths, _is_bound):
+        some = list(group)
+        sizes = {"x": [round(worth.effect, 4) for worth in some], "y": [inert(worth.knob) for worth in some]}
+        labels = {"text": list(map(_cost, some)), "textposition": "outside", "cliponaxis": False, "hoverinfo": "skip"}
+        look = {"type": "bar", "orientation": "h", "marker": outlined if is_bound else bars(kind)}
+        traces.append(look | sizes | labels)
+    widest = max(0.05, *(worth.effect * 1.35 for worth in worths))
     across = axis("cost of the slower choice", tickformat=".0%", range=[0, widest], nticks=6)
-    trace = {"type": "bar", "orientation": "h", "marker": look, **sizes, **labels}
-    return figure([trace], across, rows_axis(), height=72 + 27 * len(worths))
+    return figure(traces, across, rows_axis(), barmode="overlay", showlegend=False, height=72 + 27 * len(worths))
 
 
 def _tiles(contest: Contest, ranked: Sequence[Result]) -> list[Figure]:
@@ -80,6 +91,8 @@ def _tiles(contest: Contest, ranked: Sequence[Result]) -> list[Figure]:
     if len(best) < FEWEST_POINTS or not all(type(size) is int for shape in best for size in shape):
         return []
     columns, rows = (sorted(set(sizes)) for sizes in zip(*best, strict=True))
+    if not (columns[1:] and rows[1:]):
+        return []
     cells = [[best.get((m, n)) for m in columns] for n in rows]
     speeds = [[cell and round(contest.scale.speed(cell) or 0) for cell in row] for row in cells]
     trace = {"type": "heatmap", "x": columns, "y": rows, "z": speeds, "xgap": 2, "ygap": 2, "hoverinfo": "none"}
@@ -109,21 +122,22 @@ def knob_worth(contest: Contest) -> Section:
     title = "What the knobs are worth"
     if not contest.worths:
         return Section(title, "That takes at least two variants with a speed.", anchor="knobs")
+    worths = sorted(contest.worths, key=_is_bound)
     rows = [
         {
             "knob": worth.knob,
-            "costs": percent(worth.effect),
+            "costs": _cost(worth),
             "pairs": len(worth.pairs),
             "best against best": percent(worth.best_against_best),
             "best": spell(value_in(worth.bests[0], worth.knob)),
             "runner-up": spell(value_in(worth.bests[1], worth.knob)),
             "what the knob sets": knob_meaning(contest.best, worth.knob),
         }
-        for worth in contest.worths
+        for worth in worths
     ]
-    table = pandas.DataFrame(rows, index=[worth.bests[1].id for worth in contest.worths])
+    table = pandas.DataFrame(rows, index=[worth.bests[1].id for worth in worths])
     ranked = [result for result in contest.passed[:MOST_VARIANTS] if contest.scale.speed(result)]
-    figures = [_costs(contest), *_tiles(contest, ranked), *_against_resources(contest, ranked)]
+    figures = [_costs(worths, contest.scale.kind), *_tiles(contest, ranked), *_against_resources(contest, ranked)]
     note = f"{summary(contest.worths)} {_METHOD}"
     return Section(title, note, figures, [table], anchor="knobs", terms=_TERMS, links="variant", beside=1)
 
@@ -147,14 +161,21 @@ def _paths_figure(contest: Contest, worth: Worth, pairs: Sequence[Pair]) -> Figu
     return figure(traces, across, rows_axis(), height=80 + 48 * len(groups))
 
 
-def p_path(contest: Contest) -> list[Section]:
-    """The section on the P path, if the winner's family has that knob."""
+def p_path(contest: Contest, explanations: Mapping[str, Explanation]) -> list[Section]:
+    """The section on the P path, if the winner's family has that knob. `explanations` are by the ids of results."""
     title = "The P path"
     if P_PATH not in contest.best.config:
         return []
     fairer = [commands.ablate(contest.best.study, P_PATH, contest.db)]
     if (worth := next((each for each in contest.worths if each.knob == P_PATH), None)) is None:
-        return [Section(title, f"Only P in {_path_name(contest.best)} has a speed.", anchor="p-path", commands=fairer)]
+        return [
+            Section(
+                title,
+                f"Every variant with a speed has P in {_path_name(contest.best)}.",
+                anchor="p-path",
+                commands=fairer,
+            )
+        ]
     first, second = map(_path_name, worth.bests[:2])
     pairs = [pair for pair in worth.pairs if set(map(_path_name, pair)) == {first, second}]
     note = f"P is best in {first}. Best against best, {second} costs {percent(worth.best_against_best)} of the speed."
@@ -163,6 +184,9 @@ def p_path(contest: Contest) -> list[Section]:
             margins = " to ".join(dict.fromkeys(percent(end(map(loss, won))) for end in (min, max)))
             note += f" P in {path} wins {len(won)} of {counted(len(pairs), 'matched pair')}, by {margins}."
     note += "" if pairs else " No two variants differ in this knob alone."
+    faster, slower = (explanations.get(best.id) for best in worth.bests[:2])
+    if faster and slower and slower.modelled_us > faster.modelled_us:
+        note += f" By the timing model, P in {second} loses because {contrast(slower, faster)}."
     rows = [
         {
             P_PATH: spell(best.config[P_PATH]),

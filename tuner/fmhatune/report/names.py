@@ -1,4 +1,4 @@
-"""Short names for problems, and the parts by which one is chosen."""
+"""Short names for problems and peers, and the parts by which a problem is chosen."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,13 +6,18 @@ from typing import Any
 from fmhatune.operations import is_memory_bound
 from fmhatune_kernels.problem import FIELDS, Problem
 
+PEERS = {"fa4": "FlashAttention-4", "fa3": "FlashAttention-3", "cudnn": "cuDNN", "flash": "torch flash"}
 _KIND = "kind"
 _FIRST_PARTS = {_KIND: "Kind", "hd": "Head size", "causal": "Mask", "seq": "Queries", "seq_k": "Keys"}
-_LABELS = _FIRST_PARTS | {"batch": "Batch", "heads": "Heads", "kv_heads": "KV heads"}
+_SHAPE = _FIRST_PARTS | {"batch": "Batch", "heads": "Heads", "kv_heads": "KV heads", "hd_v": "V's head size"}
+_LABELS = _SHAPE | {"dtype": "Type", "kv_dtype": "KV type", "page_size": "Page size", "lse": "LSE"}
 _KIND_HELP = "A decode is a forward pass with so few queries that memory sets its pace. A mixed batch has prompts too."
 _ALWAYS_SHOWN = ("hd", "causal", "seq")
 _USUAL_TOKENS, _USUAL_WIDTH = 16384, 2048  # A name leaves out a batch and heads that make these.
-_IN_THE_SHAPE = (*_LABELS, "hd_v")
+
+
+def peer_name(name: str) -> str:
+    return PEERS.get(name, name)
 
 
 def length(tokens: int) -> str:
@@ -43,7 +48,7 @@ def _features(problem: Problem) -> list[str]:
     unusual = (name for name in FIELDS if getattr(problem, name) != FIELDS[name].default)
     words = problem.words()
     implied = "varlen" if problem.decodes else kind_of(problem)
-    named = [name for name in unusual if name not in (*_IN_THE_SHAPE, implied)]
+    named = [name for name in unusual if name not in (*_SHAPE, implied)]
     return [name if words[name] == "true" else f"{name} {words[name]}" for name in named]
 
 
@@ -91,7 +96,10 @@ def parts_of(problems: Collection[Problem]) -> list[dict[str, Any]]:
         values = sorted(set(of_each), key=lambda value: (value is not None, value != "forward", value))
         if len(values) > 1 or part in _ALWAYS_SHOWN:
             places = {value: place for place, value in enumerate(values)}
-            about = {"label": labels.get(part, part), "help": FIELDS[part].help if part in FIELDS else _KIND_HELP}
+            about = {
+                "label": labels.get(part, part.capitalize()),
+                "help": FIELDS[part].help if part in FIELDS else _KIND_HELP,
+            }
             choices = {"values": [_word(part, value) for value in values], "of_each": [places[v] for v in of_each]}
             parts.append({**about, **choices, "always": part in _ALWAYS_SHOWN})
     return parts

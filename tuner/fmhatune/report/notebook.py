@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import pandas
+
 from fmhatune.errors import UsageError, require_extra
 from fmhatune.report.parts import COLOURS, Fact, Section
 from fmhatune.report.views import Views
 
 _NO_MATHEMATICS = "mathjax_ignore tex2jax_ignore"
+_MOST_ROWS = 24  # A longer table scrolls.
 _TILE = "flex: 1 1 11em; border: 1px solid #c5ccd5; border-radius: 8px; padding: 0.5em 0.9em"
 
 
@@ -22,6 +25,12 @@ def _tile(fact: Fact) -> str:
     value = f"<div>{_tag('b', fact.value, 'font-size: 1.8em')} {_tag('span', fact.unit)}</div>"
     notes = "".join(_tag("div", note, "font-size: 0.9em; opacity: 0.75") for note in fact.notes)
     return f'<div style="{_TILE}">{_tag("div", fact.label)}{value}{notes}</div>'
+
+
+def _table(table: pandas.DataFrame) -> str:
+    cells = table.astype(object).fillna("").to_html(index=False, classes=_NO_MATHEMATICS)
+    cells = cells.replace("<td>", '<td style="text-align: left">').replace("<th>", '<th style="text-align: left">')
+    return f'<div style="max-height: 32em; overflow: auto">{cells}</div>' if len(table) > _MOST_ROWS else cells
 
 
 def _pieces(section: Section) -> Iterable[dict[str, Any]]:
@@ -36,13 +45,13 @@ def _pieces(section: Section) -> Iterable[dict[str, Any]]:
         address = f"data:application/json;charset=utf-8,{quote(section.config_json)}"
         above.append(f'<p><a download="config.json" href="{address}">Download this config as JSON</a></p>')
     yield {"text/html": "".join(above)}
-    yield from ({"application/vnd.plotly.v1+json": figure} for figure in section.figures)
-    for table in filter(len, section.tables):
-        cells = table.astype(object).fillna("").to_html(index=False, classes=_NO_MATHEMATICS)
-        cells = cells.replace("<td>", '<td style="text-align: left">').replace("<th>", '<th style="text-align: left">')
-        yield {"text/html": f'<div style="max-height: 32em; overflow: auto">{cells}</div>'}
+    figures = [{"application/vnd.plotly.v1+json": figure} for figure in section.figures]
+    before = section.beside or len(figures)
+    yield from figures[:before]
+    yield from ({"text/html": _table(table)} for table in section.tables if len(table))
+    yield from figures[before:]
     for purpose, line in section.commands:
-        yield {"text/html": _tag("p", f"{purpose}:") + _tag("pre", line)}
+        yield {"text/html": _tag("p", f"{purpose}:") + _tag("pre", line, "word-break: normal")}
 
 
 class Notebook:
@@ -104,6 +113,10 @@ class Notebook:
 
     def show_variant(self) -> None:
         self._follow([self.variant], lambda: self.views.variant(self.problem.value, self.variant.value))
+
+    def results(self) -> pandas.DataFrame:
+        """A row for each variant on the chosen card."""
+        return self.views.frame(self.card.value)
 
     def model(self) -> None:
         """Runs the timing model on the chosen variant, and shows what it says. That takes about 20 seconds."""

@@ -3,6 +3,7 @@
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 30000;
+const NEARLY_READ = 100; // A section with fewer pixels left on the screen has been read.
 const MOST_BUTTONS = 9;
 const SECTIONS = { best: "Best config", why: "Why", knobs: "Knobs", variants: "Variants", problems: "All problems" };
 const LEFT_OUT = "This file has no room for the details of this variant. `tune serve` shows every one.";
@@ -35,11 +36,19 @@ function go(place) {
   location.hash = addressOf(place);
 }
 
+// The section of the problem that is being read, so that another problem can be opened at the same place.
+function reading() {
+  const edge = document.querySelector("header").getBoundingClientRect().bottom + NEARLY_READ;
+  const section = [...views[0].children].find((node) => node.getBoundingClientRect().bottom > edge);
+  return scrollY ? (section?.dataset.anchor ?? "best") : null;
+}
+
 function scrollToSection() {
   const { section } = here();
   const target = section === "problems" ? byId("card-view") : [...document.querySelectorAll("main section")].find(
     (node) => node.dataset.anchor === section);
-  target?.scrollIntoView();
+  if (target) target.scrollIntoView();
+  else if (section) scrollTo(0, 0);
 }
 
 function offer(select, choices, chosen) {
@@ -62,8 +71,9 @@ function drawParts(row, { parts, problems }, problem) {
   for (const { label, help, values, of_each, always } of parts) {
     const among = candidates;
     const offered = [...new Set(among.map((at) => of_each[at]))].sort((a, b) => a - b);
-    const choose = (value) => go({ problem: problems[nearest(parts, among.filter((at) => of_each[at] === value), shown)][0] });
-    candidates = among.filter((at) => of_each[at] === of_each[shown]);
+    const having = (value) => among.filter((at) => of_each[at] === value);
+    const choose = (value) => go({ problem: problems[nearest(parts, having(value), shown)][0], section: reading() });
+    candidates = having(of_each[shown]);
     if (offered.length < 2 && !always) continue;
     const group = Object.assign(add(row, "div", "", "part"), { role: "group", ariaLabel: label });
     add(group, "span", label).title = help;
@@ -211,7 +221,7 @@ async function poll() {
 byId("card").onchange = ({ target }) => {
   const name = cardOf(here().problem)?.problems.find(([id]) => id === here().problem)[1];
   const card = catalogue.cards.find(({ id }) => id === target.value);
-  if (card) go({ problem: card.problems.find(([, other]) => other === name)?.[0] ?? card.first });
+  if (card) go({ problem: card.problems.find(([, other]) => other === name)?.[0] ?? card.first, section: reading() });
 };
 byId("variant").onchange = ({ target }) => go({ problem: here().problem, variant: target.value });
 byId("close").onclick = () => go({ problem: here().problem });

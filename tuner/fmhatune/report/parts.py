@@ -101,7 +101,10 @@ def marker(kind: Kind, **more: Any) -> dict[str, Any]:
 
 
 def bars(kind: Kind, colour: str | None = None) -> dict[str, Any]:
-    return {"color": colour or COLOURS[kind], "pattern": {"shape": HATCH[kind], "fillmode": "overlay"}}
+    return {
+        "color": colour or COLOURS[kind],
+        "pattern": {"shape": HATCH[kind], "fillmode": "overlay", "fgcolor": "#555"},
+    }
 
 
 def axis(title: str = "", **more: Any) -> dict[str, Any]:

@@ -81,14 +81,14 @@ def variants(contest: Contest) -> Section:
             "of the best": f"{best_us / time_us:.1%}" if best_us and (time_us := scale.time_us(result)) else None,
             "95% interval": scale.interval(result),
             "from": source_of(contest, result),
-            "unlike the best in": knobs(contest.unlike_the_best(result)),
+            "unlike the best in": knobs(contest.unlike_the_best(result)) or None,
         }
         for result in ranked
     ]
     table = pandas.DataFrame(rows, index=[result.id for result in ranked]).dropna(axis="columns", how="all")
-    note = f"{len(contest.passed):,} of {counted(len(contest.variants), 'variant')} passed"
+    note = f"{counted(len(contest.passed), 'variant')} passed"
     note += f", and the best {len(ranked)} are shown." if len(ranked) < len(contest.passed) else "."
-    note += f" {_HOW_TIMED}" if any(result.finalist for result in ranked) else ""
+    note += f" {_HOW_TIMED}" if len({result.finalist for result in ranked}) > 1 else ""
     timed = [result for result in ranked if scale.speed(result)]
     figures = [_ranking(contest, timed), _progress(contest, timed)] if len(timed) >= FEWEST_POINTS else []
     terms = _TERMS | terms_of(ranked)
@@ -106,7 +106,7 @@ def _illegal(arch: str, generator: str, spec: Spec) -> pandas.DataFrame:
         except Illegal as illegal:
             reasons[illegal.reason] += 1
     rows = [(f"{count / _SAMPLED_CONFIGS:.1%}", reason) for reason, count in reasons.most_common()]
-    return pandas.DataFrame(rows, columns=["of all configs, about", "are illegal for"])
+    return pandas.DataFrame(rows, columns=["share of all configs", "why they are illegal"])
 
 
 def failures(contest: Contest) -> Section:
@@ -116,6 +116,7 @@ def failures(contest: Contest) -> Section:
     if study.family is None:
         tables.append(_illegal(study.arch, contest.best.generator, study.problem.spec))
     note = f"{len(contest.failed):,} of {counted(len(contest.variants), 'variant')} failed."
+    note = note if failed else "No variant failed. A search never tries an illegal config."
     note += f" The first {len(failed)} are shown." if len(failed) < len(contest.failed) else ""
     links: Any = "variant" if failed else None
     return Section(

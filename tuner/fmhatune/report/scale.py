@@ -40,6 +40,17 @@ class Scale:
         return {"measured": "{}", "emulated": "estimated {}", "stale": "{} (stale)"}[self.kind].format(self.unit)
 
     @property
+    def counting(self) -> str | None:
+        """What the speed counts, unless that is the two GEMMs of a forward pass."""
+        if self.unit == GB_PER_S:
+            return "Memory sets the pace, so a speed counts the bytes that any kernel must read and write."
+        if self.study.problem.backward:
+            return (
+                "A backward pass counts five GEMMs, which is 2.5 times the forward's work, however many a kernel runs."
+            )
+        return None
+
+    @property
     def ceiling(self) -> Ceiling | None:
         if self.unit == GB_PER_S:
             return Ceiling("measured bandwidth", self.bandwidth) if self.bandwidth else None

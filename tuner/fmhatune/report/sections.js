@@ -3,7 +3,7 @@
 "use strict";
 
 const FLASH_MS = 1500;
-const NUMBER = /^-?[\d.,]+(%| to [\d.,]+)?$/;
+const NUMBER = /^(up to )?-?[\d.,]+(%| to [\d.,]+)?$/;
 const drawnWith = new WeakMap();
 
 function add(parent, tag, text = "", className = "") {
@@ -144,7 +144,8 @@ function drawCommands(parent, commands) {
   for (const [purpose, line] of commands) {
     const command = add(parent, "div", purpose, "command");
     button(command, "Copy", (pressed) => copy(line, pressed));
-    add(command, "pre", line);
+    const pre = add(command, "pre");
+    line.split(/(?<= )(?=--)/).forEach((flag) => add(pre, "span", flag));
   }
 }
 

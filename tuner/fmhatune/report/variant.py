@@ -1,7 +1,6 @@
 """One variant: what it is, how it ran, and how to run it again."""
 
 import statistics
-from dataclasses import asdict
 from typing import Any
 
 import pandas
@@ -24,19 +23,22 @@ _REGION = "#4f7cac"
 
 
 def _details(contest: Contest, result: Result, timing: Timing | None) -> pandas.DataFrame:
-    scale, final = contest.scale, result.standing
+    scale, final, took = contest.scale, result.standing, result.resources
     details: dict[str, Any] = {
         "status": f"{result.status} ({result.evidence})",
         "detail": result.detail,
         scale.label: (speed := scale.speed(result)) and f"{speed:.1f}",
-        "time (us)": result.time_us and f"{result.time_us:.1f}",
+        "time (µs)": result.time_us and f"{result.time_us:.1f}",
         "relative error": result.rel_error,
-        **asdict(result.resources),
+        "shared memory (bytes)": took.smem_bytes or None,
+        "tensor memory (columns)": took.tmem_columns or None,
+        "registers of a thread": took.registers,
+        "spills (bytes)": took.spill_bytes,
         "joules a call": final and final.joules,
-        "over the default": final and final.gain,
+        "speed over the default config's": final and final.gain,
     }
     if result.raw_time_us:
-        details["raw reading of its trial"] = f"{result.raw_time_us:.1f} us, with the card's drift still in it"
+        details["raw reading of its trial"] = f"{result.raw_time_us:.1f} µs, with the card's drift still in it"
     if timing:
         details["rounds"] = len(timing.samples_us)
         details["median SM clock (MHz)"] = round(statistics.median(timing.sm_clock_mhz or [0])) or None
@@ -48,7 +50,7 @@ def _details(contest: Contest, result: Result, timing: Timing | None) -> pandas.
 
 def _samples(contest: Contest, timing: Timing) -> list[Figure]:
     series: dict[tuple[str, str], Any] = {
-        ("round", "raw time (us)"): timing.samples_us,
+        ("round", "raw time (µs)"): timing.samples_us,
         ("reading", "SM clock (MHz)"): timing.sm_clock_mhz,
         ("reading", "power (W)"): timing.power_w,
     }
@@ -101,7 +103,7 @@ def _standing(contest: Contest, result: Result) -> list[Fact]:
         return [Fact("Failed", result.status, notes=(result.detail or "",))]
     own_us, best_us = map(contest.scale.time_us, (result, contest.best))
     notes = [f"{best_us / own_us:.1%} of the best's speed"] if own_us and best_us and result is not contest.best else []
-    notes.append(f"From: {source_of(contest, result)}")
+    notes.append(f"From the {source_of(contest, result)}")
     notes += ["A trial is too short for an interval"] if result.time_us and not result.finalist else []
     rank = Fact("Rank", str(contest.ranks[result.id]), f"of {len(contest.passed)}", tuple(notes))
     return [speed_fact("Speed", contest.scale, result), rank]

@@ -13,6 +13,7 @@ from fmhatune.catalog.families import current_family
 from fmhatune.compare.unpaired import compare_studies
 from fmhatune.errors import UsageError
 from fmhatune.estimate.explanation import Explanation
+from fmhatune.host import machine
 from fmhatune.records import PeerResult, Result, Study
 from fmhatune.report import commands, knobs, names, overview, problem, variant, why
 from fmhatune.report.answer import answer
@@ -21,6 +22,7 @@ from fmhatune.report.parts import BANNERS, Kind, Section
 from fmhatune.report.parts import knobs as spelt
 from fmhatune.report.scale import Scale
 from fmhatune.store import browse
+from fmhatune.store.flatten import flatten
 from fmhatune.store.results import Store
 from fmhatune.store.staleness import staleness
 
@@ -57,7 +59,8 @@ class Card:
     @property
     def name(self) -> str:
         study = self._any
-        parts = [study.gpu or f"{study.arch} in the emulator", study.timing, study.family, study.label]
+        emulated = f"{'Hopper' if study.arch == 'sm90' else 'Blackwell'} ({study.arch}) in the emulator"
+        parts = [study.gpu or emulated, study.timing, study.family, study.label]
         versions = [study.source_hash[:6], f"DSL {study.dsl_version}", *[f"driver {study.driver}"] * bool(study.driver)]
         return ", ".join(filter(None, [*parts, staleness(study) and f"stale ({', '.join(versions)})"]))
 
@@ -65,6 +68,12 @@ class Card:
     def banner(self) -> str:
         reason = staleness(self._any)
         return BANNERS[self.kind] + (f" Stale by {reason}." if reason else "")
+
+    @property
+    def order(self) -> tuple[int, bool, bool]:
+        """A key that puts measured cards first: this machine's, and then those that have the README's problem."""
+        is_here = any(card.name == self._any.gpu for card in machine.cards())
+        return list(BANNERS).index(self.kind), not is_here, self.studies[self.first].problem != commands.FIRST_PROBLEM
 
     @property
     def first(self) -> str:
@@ -123,11 +132,11 @@ class Views:
 
     @cached_property
     def cards(self) -> dict[str, Card]:
-        """The cards by id: measured ones first, and then by their latest run."""
+        """The cards by id: in their `order`, and then by their latest run."""
         grouped: dict[str, dict[str, list[Study]]] = {}
         for study, card in self._card_ids.items():
             grouped.setdefault(card, {}).setdefault(_short(f"{card} {study.problem}"), []).append(study)
-        cards = sorted((Card(*each) for each in grouped.items()), key=lambda card: list(BANNERS).index(card.kind))
+        cards = sorted((Card(*each) for each in grouped.items()), key=lambda card: card.order)
         return {card.id: card for card in cards}
 
     @cached_property
@@ -163,6 +172,18 @@ class Views:
                 bests.append(overview.Best(key, scale, best, self._peers.get(best.study, [])))
         return overview.overview(bests)
 
+    def frame(self, card: str | None) -> pandas.DataFrame:
+        """A card's rows of `fmhatune.results`, after each one's problem, kind, and speed as the views show it."""
+        contests = [self.contest(key) for key in self.cards[card].problems()] if card else []
+        shown = []
+        for contest in contests:
+            scale = contest.scale
+            about = names.short_name(scale.study.problem), names.kind_of(scale.study.problem)
+            shown += [(*about, scale.speed(result), scale.label) for result in contest.variants]
+        columns, rows = flatten([result for contest in contests for result in contest.variants])
+        first = pandas.DataFrame(shown, columns=["problem", "kind", "speed", "unit"]).astype({"speed": float})
+        return pandas.concat([first, pandas.DataFrame(rows, columns=columns)], axis="columns")
+
     def _explanations(self, ids: list[str]) -> dict[str, Explanation]:
         return browse.explanations(self.store, ids) | self.modelled
 
@@ -174,14 +195,15 @@ class Views:
     def problem(self, key: str) -> list[Section]:
         """Every section on a problem. The first is its `answer`."""
         contest = self.contest(key)
-        best, explanation = contest.best, self._explanations([contest.best.id]).get(contest.best.id)
+        explanations = self._explanations([contest.best.id, *(r.id for each in contest.worths for r in each.bests[:2])])
+        best, explanation = contest.best, explanations.get(contest.best.id)
         if not contest.passed:
             return [answer(contest, None), problem.failures(contest), problem.next_steps(contest)]
         return [
             answer(contest, explanation),
             why.section(best, explanation, contest.db),
             knobs.knob_worth(contest),
-            *knobs.p_path(contest),
+            *knobs.p_path(contest, explanations),
             problem.variants(contest),
             problem.failures(contest),
             self._against_others(key, best),

@@ -61,6 +61,8 @@ def _timeline(spans: Sequence[Span]) -> Figure:
 
 def section(result: Result, explanation: Explanation | None, db: Path) -> Section:
     if explanation is None:
+        if result.resources.registers is None:
+            return Section(_TITLE, "The timing model needs a kernel's PTX, and this one's is not known.", anchor="why")
         if not (can_model(result) or result.study.family):
             return Section(_TITLE, "The kernel has been edited since, so the timing model cannot run it.", anchor="why")
         note = "The timing model has not been run on this variant. It needs no GPU, and takes about 20 seconds."

@@ -2,9 +2,10 @@
 
 import csv
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, TextIO
 
-from fmhatune.records import Result
+from fmhatune.records import Resources, Result, Standing
 from fmhatune_kernels.problem import FIELDS, Problem
 
 _ALWAYS = (
@@ -22,6 +23,7 @@ _ALWAYS = (
     "estimated_tflops",
     "rel_error",
 )
+_TAKEN = {*FIELDS, *_ALWAYS, "finalist", *(field.name for kind in (Resources, Standing) for field in fields(kind))}
 
 
 def _cell(problem: Problem, name: str) -> Any:
@@ -31,18 +33,20 @@ def _cell(problem: Problem, name: str) -> Any:
 
 
 def flatten(results: Sequence[Result]) -> tuple[list[str], list[dict[str, Any]]]:
-    """The column names, and a row for each result. Each knob is a column, as is each later field that is in use."""
+    """The column names, and a row for each result. Each knob is a column, as is each later field that is in use.
+
+    A knob that shares its name with another column, such as `heads`, has `knob_` before it.
+    """
     problems = {result.study.problem for result in results}
     in_use = {name for problem in problems for name in problem.to_json()}
     problem_columns = [name for name, declared in FIELDS.items() if not declared.later or name in in_use]
     rows = []
     for result in results:
         row = result.to_json()
-        nested = [row.pop(name) for name in ("problem", "config", "resources")]
-        problem = result.study.problem
-        nested[0] = {name: _cell(problem, name) for name in problem_columns}
-        final = row.pop("final") or {}
-        rows.append({**nested[0], **row, **nested[1], **nested[2], "finalist": result.finalist, **final})
+        _, config, resources, final = map(row.pop, ("problem", "config", "resources", "final"))
+        problem = {name: _cell(result.study.problem, name) for name in problem_columns}
+        knobs = {f"knob_{name}" if name in _TAKEN or name in row else name: value for name, value in config.items()}
+        rows.append({**problem, **row, **knobs, **resources, "finalist": result.finalist, **(final or {})})
     return list(dict.fromkeys([*problem_columns, *_ALWAYS, *(name for row in rows for name in row)])), rows
 
 
