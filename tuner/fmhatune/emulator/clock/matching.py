@@ -22,7 +22,9 @@ from fmhatune.errors import UsageError
 
 # Costs are in instructions of work that one path has and the other lacks.
 _MISSED_EVENT = 300.0
-_PER_INSTRUCTION = 0.002  # Of two paths that are otherwise alike, the shorter is taken.
+# Of two paths that are otherwise alike, the shorter is taken. One `selp` that ptxas has turned into a predicate must
+# not buy a detour through an outer loop.
+_PER_INSTRUCTION = 0.02
 _GLOBAL_WORD = 8  # ptxas folds much arithmetic away, but no path that has other global accesses can be the right one.
 _MARGIN = 250.0  # A path that costs this much more than the best is given up.
 _OPEN_MARGIN = 4.0  # Likewise where a stretch may end anywhere, and so has many ends.
