@@ -1,7 +1,7 @@
 """What the prefill generators of both architectures share: all but the main loop, which is the forward generator's.
 
-A call makes three launches. The *planner* reads the lengths and decides how each sequence is split. The attention
-kernel takes *work items* from two queues. The *combine* launch joins the splits.
+After any append, a call makes three launches. The *planner* reads the lengths and decides how each sequence is split.
+The attention kernel takes *work items* from two queues. The *combine* launch joins the splits.
 
 - A sequence's *rows* are its queries times the heads of one KV group, token by token. A work tile is `tile_m` of them.
 - A *work item* is one split of one work tile's keys.

@@ -55,15 +55,23 @@ class Heads(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How far a query sees to each side. A side is None where the kernel has no limit."""
+    """How far a query sees to each side. A side is None where the kernel has no limit.
+
+    KV tiles start where a window does or, if pages come in pieces, with that piece. `origin_bits` masks the key.
+    They never start in an earlier page, which the caller may have freed.
+    """
 
     left: Any
     right: Any
+    origin_bits: Any = None
 
     @classmethod
     def of(cls, dealing: Dealing, given: Given) -> "Reach":
         spec = dealing.spec
-        return cls(given.left, given.right) if spec.window else cls(None, Int32(0) if spec.causal else None)
+        if not spec.window:
+            return cls(None, Int32(0) if spec.causal else None)
+        in_pieces = (given.paged != 0) & (given.k.shape[1] % PIECE_ROWS == 0) if spec.cache else None
+        return cls(given.left, given.right, None if in_pieces is None else select(in_pieces, -PIECE_ROWS, -1))
 
 
 def kv_range(dealing: Dealing, heads: Heads, reach: Reach, sequence: Sequence, tile: Int32) -> tuple[Int32, Int32]:
@@ -73,8 +81,8 @@ def kv_range(dealing: Dealing, heads: Heads, reach: Reach, sequence: Sequence, t
     if reach.left is not None:
         first_token = (tile * dealing.tile_m) // heads.by_group
         origin = cutlass.max(cutlass.min(first_token + diagonal - reach.left, end), 0)
-        if dealing.spec.cache:
-            origin &= -PIECE_ROWS
+        if reach.origin_bits is not None:
+            origin &= reach.origin_bits
     if reach.right is not None:
         last_token = ((tile + 1) * dealing.tile_m - 1) // heads.by_group
         end = cutlass.min(last_token + diagonal + reach.right + 1, end)

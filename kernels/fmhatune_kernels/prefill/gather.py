@@ -42,8 +42,8 @@ def _from_lane(address: Int64, lane: Int32) -> Int64:
     return ptx("mov.b64 $0, {$1, $2};", [Int64], *(cute.arch.shuffle_sync(half, lane) for half in halves), pure=True)[0]
 
 
-def start_gather(tile: Tile, hd: int, rows: int, locate: Callable[[Int32], tuple[Any, Int64]]) -> None:
-    """Starts to fill the tile's first `rows`. `locate` says whether a row exists, and its address.
+def start_gather(tile: Tile, hd: int, locate: Callable[[Int32], tuple[Any, Int64]]) -> None:
+    """Starts to fill the tile. `locate` says whether a row exists, and its address.
 
     A row that does not exist becomes zeros, as do the columns past `hd`.
     Each lane locates one row of every 32, and then adjacent lanes copy adjacent bytes of one row.
@@ -51,9 +51,9 @@ def start_gather(tile: Tile, hd: int, rows: int, locate: Callable[[Int32], tuple
     width, lane = block_columns(tile.columns), cute.arch.lane_idx()
     lanes_per_row = width // VECTOR
     own_row, own_vector = lane >> (lanes_per_row.bit_length() - 1), lane & (lanes_per_row - 1)
-    located = [locate(first + lane) for first in range(0, rows, LANES)]
+    located = [locate(first + lane) for first in range(0, tile.rows, LANES)]
     addresses = [Int64(select_(exists, address, Int64(0))) for exists, address in located]
-    for first in range(0, rows, LANES // lanes_per_row):
+    for first in range(0, tile.rows, LANES // lanes_per_row):
         source = _from_lane(addresses[first // LANES], first % LANES + own_row)
         # The swizzle repeats every 8 rows, and moves a vector by the number of its line of 128 bytes.
         in_period = ((first % 8 + own_row) * lanes_per_row + own_vector) * _VECTOR_BYTES

@@ -77,15 +77,15 @@ def arrive(barrier: cute.Pointer) -> None:
         cute.arch.mbarrier_arrive(barrier)
 
 
-def start_q(params: Params, work: Work, first_row: Int32, tile: Tile, rows: int) -> None:
-    """Starts to gather `rows` of Q from a work tile's `first_row` on, if the sequence has any. Later ones are zeros."""
+def start_q(params: Params, work: Work, first_row: Int32, tile: Tile) -> None:
+    """Starts to gather a tile of Q from a work tile's `first_row` on. Rows past the sequence's end are zeros."""
     first = work.first_row + first_row
 
     def locate(row: Int32) -> tuple[Boolean, Int64]:
         at = place_in(params, work, first + row)
         return first + row < work.rows, address_of(params.q, at.batch, at.row, at.head)
 
-    when(first < work.rows, lambda: start_gather(tile, params.q.shape[3], rows, locate))
+    start_gather(tile, params.q.shape[3], locate)
 
 
 def prefetch_q(params: Params, work: Work, tile_m: int) -> None:
@@ -165,7 +165,7 @@ class KvLoader:
             return self.params.batch.has(slot), address_of(tensor, *slot, work.kv_head)
 
         self.pipeline.producer_acquire(step)
-        start_gather(self._tile(step), tensor.shape[3], self.dealing.tile_n, locate)
+        start_gather(self._tile(step), tensor.shape[3], locate)
         finish_gathers()
         arrive(self.pipeline.full_barrier(step))
 

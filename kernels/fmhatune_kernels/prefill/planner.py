@@ -144,4 +144,5 @@ def plan_work(dealing: cutlass.Constexpr, params: Params) -> None:
 
 
 def _write(params: Params, index: Int32, entry: Entry) -> None:
+    """Within a traced `if`, the DSL would take a method call on the table for a change of the table."""
     params.table.write(index, entry)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fmhatune_kernels.decode import decode_family
 from fmhatune_kernels.family import Family
-from fmhatune_kernels.sm100 import backward
+from fmhatune_kernels.sm100 import backward, prefill
 from fmhatune_kernels.sm100.config import KNOBS
 from fmhatune_kernels.sm100.cost import kernel_cost
 from fmhatune_kernels.sm100.defaults import default_config
@@ -27,4 +27,4 @@ FAMILY = Family(
     cost=kernel_cost,
     features=frozenset({"window", "softcap", "varlen", "sinks", "hd_v"}),
 )
-FAMILIES = (FAMILY, decode_family(FAMILY.arch, FAMILY.target), backward.FAMILY)
+FAMILIES = (FAMILY, prefill.FAMILY, decode_family(FAMILY.arch, FAMILY.target), backward.FAMILY)

@@ -25,7 +25,7 @@ def send_scale(cta: Cta, thread: Thread, q_stage: Any, item: Int32, scale: Float
     pipeline.producer_commit(item)
 
 
-def _receive_scale(cta: Cta, thread: Thread, q_stage: int, item: Int32) -> Float32:
+def receive_scale(cta: Cta, thread: Thread, q_stage: int, item: Int32) -> Float32:
     pipeline = cta.pipeline("scales", q_stage)
     pipeline.consumer_wait(item)
     scale = cta.scales(q_stage)[thread.row]
@@ -76,10 +76,10 @@ def _correct_work_tile(cta: Cta, thread: Thread, work: WorkTile) -> None:
     if const_expr(not cta.plan.speculative):
         for step in cutlass.range(work.first_step, work.first_step + work.steps - 1, unroll=1):
             for q_stage in cutlass.range_constexpr(cta.plan.q_stages):
-                rescale_o(cta, thread, q_stage, step, _receive_scale(cta, thread, q_stage, step))
+                rescale_o(cta, thread, q_stage, step, receive_scale(cta, thread, q_stage, step))
     item = final_item(cta, work)
     for q_stage in cutlass.range(cta.plan.q_stages, unroll=1):
-        epilogue.store_o(cta, thread, work.at, q_stage, item, _receive_scale(cta, thread, q_stage, item))
+        epilogue.store_o(cta, thread, work.at, q_stage, item, receive_scale(cta, thread, q_stage, item))
 
 
 def run_correction_warps(cta: Cta, thread: Thread) -> None:

@@ -4,6 +4,8 @@ O leaves `STORE_COLUMNS` at a time. Each warp sends its 32 rows by TMA, through 
 is its alone, so the epilogue needs no barrier between warps. Or each thread stores its own row from registers.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -52,8 +54,8 @@ def _store_by_tma(cta: Cta, thread: Thread, start: Coord, index: int, chunks: Ch
     cute.arch.cp_async_bulk_commit_group()
 
 
-def _store_vectors(cta: Cta, at: Coord, index: int, chunks: Chunks) -> None:
-    row = cta.params.o_gmem[at.batch, at.row, at.head, None].iterator
+def store_vectors(cta: Cta, row: cute.Pointer, index: int, chunks: Chunks) -> None:
+    """Stores part number `index` of the row of O that starts at `row`."""
     vectors = [cute.local_tile(values, (VECTOR,), (part,)) for values in chunks for part in range(O_CHUNK // VECTOR)]
     for column, vector in zip(range(index * STORE_COLUMNS, cta.plan.spec.head_size_v, VECTOR), vectors, strict=False):
         copy_vector(vector, cute.make_tensor(row + column, VECTOR))
@@ -64,24 +66,30 @@ def _store_from_registers(cta: Cta, thread: Thread, start: Coord, index: cutlass
     at, end = cta.params.seqlens.queries.in_tensor(start)
     row = at.row + thread.row
     if row < end:
-        _store_vectors(cta, Coord(row, at.head, at.batch), index, chunks)
+        store_vectors(cta, cta.params.o_gmem[at.batch, row, at.head, None].iterator, index, chunks)
 
 
-def store_o(cta: Cta, thread: Thread, work: Coord, q_stage: Any, item: Int32, o_scale: Float32) -> None:
-    """Waits for a work tile's last PV GEMM, and stores this warp's rows of O, each times its thread's `o_scale`.
+def drain_o(
+    cta: Cta, thread: Thread, q_stage: Any, item: Int32, o_scale: Float32, store: Callable[[int, Chunks], None]
+) -> None:
+    """Waits for a work tile's last PV GEMM, and has this warp's rows of O stored, each times its thread's `o_scale`.
 
     The next work tile needs O's columns, so the last stores wait in registers, and O is released before they leave.
     """
-    plan, start = cta.plan, cta.q_stage_start(work, q_stage)
-    store = _store_by_tma if plan.stages_o else _store_from_registers
+    plan = cta.plan
     stores = range(plan.padded_hd_v // STORE_COLUMNS)
     cta.pipeline("O", q_stage).consumer_wait(item)
     for index in stores[: -plan.held_stores]:
-        store(cta, thread, start, index, _load_rounded(cta, thread, q_stage, index, o_scale))
+        store(index, _load_rounded(cta, thread, q_stage, index, o_scale))
     held = {index: _load_rounded(cta, thread, q_stage, index, o_scale) for index in stores[-plan.held_stores :]}
     cta.pipeline("O", q_stage).consumer_release(item)
     for index, chunks in held.items():
-        store(cta, thread, start, index, chunks)
+        store(index, chunks)
+
+
+def store_o(cta: Cta, thread: Thread, work: Coord, q_stage: Any, item: Int32, o_scale: Float32) -> None:
+    store = _store_by_tma if cta.plan.stages_o else _store_from_registers
+    drain_o(cta, thread, q_stage, item, o_scale, partial(store, cta, thread, cta.q_stage_start(work, q_stage)))
 
 
 @cute.jit

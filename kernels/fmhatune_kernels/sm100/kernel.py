@@ -1,10 +1,10 @@
 """The Blackwell kernel's host side, and the split of a CTA into warp roles."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, const_expr, cute
+from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device.mask import seqlen_info
@@ -15,8 +15,9 @@ from fmhatune_kernels.device.tma import TmaTensor, tma_view
 from fmhatune_kernels.sm100 import correction, epilogue, load, mma, softmax
 from fmhatune_kernels.sm100.cta import Cta, Params, Thread, make_scheduler, tma_box_layout
 from fmhatune_kernels.sm100.gemm import cta_group
-from fmhatune_kernels.sm100.pipeline import fence_after_sync, fence_before_sync
+from fmhatune_kernels.sm100.lifetime import initialize_pipelines, run_cta, set_registers
 from fmhatune_kernels.sm100.plan import WARPS, Plan
+from fmhatune_kernels.sm100.work_tiles import for_each_work_tile
 
 
 def _initialize(cta: Cta) -> None:
@@ -25,30 +26,10 @@ def _initialize(cta: Cta) -> None:
     with cute.arch.elect_one():
         for tensor in (params.q, params.k, params.v, params.o):
             cpasync.prefetch_descriptor(tensor.atom)
-        for shape in cta.plan.pipelines:
-            for q_stage in range(shape.copies):
-                cta.pipeline(shape.name, q_stage).initialize(shape.full_arrivals, shape.empty_arrivals)
+        initialize_pipelines(cta)
         if cta.plan.spec.varlen:
             cute.arch.mbarrier_init(cta.v_tail_barrier(), 1)
     cute.arch.mbarrier_init_fence()
-
-
-def _sync_cluster(plan: Plan) -> None:
-    """Synchronizes every thread of the CTA or the pair, and their accesses to tensor memory."""
-    fence_before_sync()
-    if plan.ctas > 1:
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
-    else:
-        cute.arch.sync_threads()
-    fence_after_sync()
-
-
-def _set_registers(plan: Plan, count: int) -> None:
-    if count > plan.launch_registers:
-        cute.arch.setmaxregister_increase(count)
-    else:
-        cute.arch.setmaxregister_decrease(count)
 
 
 @cute.jit
@@ -61,11 +42,11 @@ def _run_issue_warps(cta: Cta, warp: Int32) -> None:
     elif cta.rank == 0:
         if const_expr(cta.plan.in_order):
             if warp == 2:
-                mma.run_mma_warp(cta)
+                mma.run_mma_warp(cta, partial(for_each_work_tile, cta))
         elif warp == 2:
-            mma.run_qk_mma_warp(cta)
+            mma.run_qk_mma_warp(cta, partial(for_each_work_tile, cta))
         else:
-            mma.run_pv_mma_warp(cta)
+            mma.run_pv_mma_warp(cta, partial(for_each_work_tile, cta))
 
 
 @cute.jit
@@ -75,38 +56,17 @@ def _run_warp_roles(cta: Cta, warp: Int32) -> None:
     warpgroup = cute.arch.make_warp_uniform(warp >> 2)
     warp_in_group = cute.arch.make_warp_uniform(warp & (WARPS - 1))
     if warpgroup < plan.softmax_warpgroups:
-        _set_registers(plan, plan.config.softmax_registers)
-        softmax.run_softmax_warps(cta, Thread(warpgroup, warp_in_group))
+        set_registers(plan, plan.config.softmax_registers)
+        softmax.run_softmax_warps(cta, Thread(warpgroup, warp_in_group), partial(for_each_work_tile, cta))
         if const_expr(not plan.has_correction):
             epilogue.wait_for_staging_buffer()
     elif warpgroup == plan.warpgroups - 1:
-        _set_registers(plan, plan.issue_registers)
+        set_registers(plan, plan.issue_registers)
         _run_issue_warps(cta, warp_in_group)
     elif const_expr(plan.has_correction):
-        _set_registers(plan, plan.correction_registers)
+        set_registers(plan, plan.correction_registers)
         correction.run_correction_warps(cta, Thread(Int32(0), warp_in_group))
         epilogue.wait_for_staging_buffer()
-
-
-@cute.jit
-def _run_cta(cta: Cta) -> None:
-    """Allocates tensor memory, runs the warp roles, and frees it when all of them have finished."""
-    plan, warp = cta.plan, cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    paired = plan.ctas > 1
-    tmem_address = cute.recast_ptr(cta.smem_address("tmem address"), dtype=cutlass.Int32)
-    if warp == 1:
-        _initialize(cta)
-    if const_expr(paired):
-        _sync_cluster(plan)  # A pair allocates together, and only once both CTAs have started.
-    if warp == 0:
-        cute.arch.alloc_tmem(plan.tmem_columns, tmem_address, is_two_cta=paired)
-        cute.arch.relinquish_tmem_alloc_permit(is_two_cta=paired)
-    _sync_cluster(plan)
-    tmem = cute.arch.retrieve_tmem_ptr(Float32, 16, tmem_address)
-    _run_warp_roles(replace(cta, tmem=tmem), warp)
-    _sync_cluster(plan)
-    if warp == 0:
-        cute.arch.dealloc_tmem(tmem, plan.tmem_columns, is_two_cta=paired)
 
 
 def _tma_tensor(plan: Plan, name: str, op: Any, tensor: cute.Tensor) -> TmaTensor:
@@ -123,7 +83,7 @@ def generate(plan: Plan) -> Any:
 
     @cute.kernel
     def attention(params: Params) -> None:
-        _run_cta(Cta.create(plan, params))
+        run_cta(Cta.create(plan, params), _initialize, _run_warp_roles)
 
     def launch(given: Given, stream: Any) -> None:
         tma_load = cpasync.CopyBulkTensorTileG2SOp(cta_group(plan.ctas))

@@ -13,7 +13,7 @@ from cutlass import Boolean, Int32, cute
 
 from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.sm100.cta import Cta, pv_gemm, qk_gemm
-from fmhatune_kernels.sm100.work_tiles import WorkTile, for_each_work_tile
+from fmhatune_kernels.sm100.work_tiles import Loop, WorkTile
 
 
 class _Step(NamedTuple):
@@ -77,23 +77,23 @@ def _for_each_step(action: cutlass.Constexpr, work: WorkTile) -> None:
         action(_Step(work.first_step + done, work.index, done == 0, done == work.steps - 1))
 
 
-def _run_one_gemm(cta: Cta, issue: cutlass.Constexpr) -> Int32:
+def _run_one_gemm(cta: Cta, loop: Loop, issue: cutlass.Constexpr) -> Int32:
     def issue_all(step: _Step) -> None:
         for q_stage in range(cta.plan.q_stages):
             issue(cta, q_stage, step)
 
-    return for_each_work_tile(cta, partial(_for_each_step, issue_all))[1]
+    return loop(partial(_for_each_step, issue_all))[1]
 
 
-def run_qk_mma_warp(cta: Cta) -> None:
-    steps = _run_one_gemm(cta, _issue_qk)
+def run_qk_mma_warp(cta: Cta, loop: Loop) -> None:
+    steps = _run_one_gemm(cta, loop, _issue_qk)
     if cta.plan.p_in_s:
         for q_stage in range(cta.plan.q_stages):
             cta.pipeline("S", q_stage).producer_tail(steps)
 
 
-def run_pv_mma_warp(cta: Cta) -> None:
-    _run_one_gemm(cta, _issue_pv)
+def run_pv_mma_warp(cta: Cta, loop: Loop) -> None:
+    _run_one_gemm(cta, loop, _issue_pv)
 
 
 class _TrailingPv:
@@ -119,7 +119,7 @@ class _TrailingPv:
         self._ends[0] = self._ends[0] * 2 + Int32(ends_work_tile)
 
 
-def run_mma_warp(cta: Cta) -> None:
+def run_mma_warp(cta: Cta, loop: Loop) -> None:
     """Issues each Q stage's PV GEMM and, straight after it, the QK GEMM that overwrites its P."""
     pv, q_stages = _TrailingPv(cta), range(cta.plan.q_stages)
 
@@ -129,7 +129,7 @@ def run_mma_warp(cta: Cta) -> None:
             _issue_qk(cta, q_stage, step)
         pv.advance(step.number, step.last)
 
-    _, steps = for_each_work_tile(cta, partial(_for_each_step, issue_both))
+    _, steps = loop(partial(_for_each_step, issue_both))
     for ahead in range(cta.plan.config.s_buffers):
         for q_stage in q_stages:
             pv.issue(q_stage, steps + ahead)

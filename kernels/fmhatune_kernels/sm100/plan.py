@@ -280,11 +280,9 @@ class Plan:
         return min(self.max_ctas_per_sm, by_smem, TMEM_COLUMNS // self.tmem_columns)
 
 
-def make_plan(spec: Spec, knobs: family.Config) -> Plan:
-    """The plan of a config. Raises `Illegal` if the hardware cannot run it."""
-    values: dict[str, Any] = dict(knobs)
-    plan = Plan(spec, Config(**values))
-    config = plan.config
+def check_plan(plan: Plan) -> None:
+    """Raises `Illegal` if the hardware cannot run it."""
+    spec, config = plan.spec, plan.config
     if config.schedule == "longest_first" and not spec.causal:
         raise Illegal("schedule: work tiles differ in length only under a causal mask", "longest_first with no mask")
     if spec.varlen and config.ctas > 1:
@@ -307,4 +305,10 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
     if plan.speculative and plan.held_columns < config.tile_n:
         raise Illegal("registers: a speculative softmax keeps its whole row of S", f"tile_n {config.tile_n}")
     regions.check("shared memory", "bytes", plan.smem, SMEM_PER_CTA)
+
+
+def make_plan(spec: Spec, knobs: family.Config) -> Plan:
+    values: dict[str, Any] = dict(knobs)
+    plan = Plan(spec, Config(**values))
+    check_plan(plan)
     return plan

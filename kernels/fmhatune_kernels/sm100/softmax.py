@@ -1,5 +1,6 @@
 """The softmax warps' loop over the steps of each work tile."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from fmhatune_kernels.sm100.cta import Cta, Thread
 from fmhatune_kernels.sm100.online_softmax import RowSoftmax
 from fmhatune_kernels.sm100.plan import ROWS, Plan
 from fmhatune_kernels.sm100.softmax_step import Row, SoftmaxStep
-from fmhatune_kernels.sm100.work_tiles import WorkTile, for_each_work_tile
+from fmhatune_kernels.sm100.work_tiles import Loop, WorkTile
 
 
 def _start_row(cta: Cta, thread: Thread, work: Coord, q_stage: Any) -> Row:
@@ -23,7 +24,7 @@ def _start_row(cta: Cta, thread: Thread, work: Coord, q_stage: Any) -> Row:
     return Row(q_stage, softmax, mask.key_end(query), mask.key_begin(query) if cta.plan.spec.window else None)
 
 
-def _finish_row(cta: Cta, thread: Thread, work: WorkTile, row: Row) -> None:
+def finish_row(cta: Cta, thread: Thread, work: WorkTile, row: Row) -> None:
     sink = cta.params.sinks[work.at.head] if cta.plan.spec.sinks else None
     o_scale, lse = row.softmax.finalize(sink)
     if cta.plan.has_correction:
@@ -62,7 +63,7 @@ def _unmasked_steps(cta: Cta, work: WorkTile, rows: list[Row]) -> tuple[Int32, I
 
 
 @cute.jit
-def _run_work_tile(cta: Cta, thread: Thread, work: WorkTile) -> None:
+def _run_work_tile(cta: Cta, thread: Thread, finish: cutlass.Constexpr, work: WorkTile) -> None:
     """KV tiles come last to first: those on the diagonal, the unmasked ones, and those at the window's left edge."""
     rows = [_start_row(cta, thread, work.at, q_stage) for q_stage in _own_q_stages(cta.plan, thread)]
     start, end = _unmasked_steps(cta, work, rows)
@@ -74,14 +75,15 @@ def _run_work_tile(cta: Cta, thread: Thread, work: WorkTile) -> None:
         for done in cutlass.range(end, work.steps, unroll=1):
             _masked_step(cta, thread, rows, work, done)
     for index in cutlass.range_constexpr(len(rows)):
-        _finish_row(cta, thread, work, rows[index])
+        finish(cta, thread, work, rows[index])
 
 
-def run_softmax_warps(cta: Cta, thread: Thread) -> None:
+def run_softmax_warps(cta: Cta, thread: Thread, loop: Loop, finish: Callable[..., None] = finish_row) -> None:
+    """`finish` gets each row after its work tile's last step."""
     plan = cta.plan
     if plan.staggered:
         when(thread.warpgroup == 1, lambda: cta.pipeline("stagger").consumer_wait(Int32(0)))
-    _, steps = for_each_work_tile(cta, partial(_run_work_tile, cta, thread))
+    _, steps = loop(partial(_run_work_tile, cta, thread, finish))
     if plan.releases_p:
         for q_stage in _own_q_stages(plan, thread):
             for part in range(len(plan.p_parts)):

@@ -4,6 +4,7 @@ Under the schedule "dynamic" the launch has a cluster for each work tile. A runn
 started, by cluster launch control, and does its work. The answer reaches all warps through the pipeline "work".
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
@@ -34,6 +35,10 @@ class WorkTile(NamedTuple):
     at: Coord
     first_step: Int32  # among all of this CTA's steps
     steps: Int32
+
+
+# Calls an action on each of the CTA's work tiles, as `for_each_work_tile` does.
+Loop = Callable[[Callable[[WorkTile], None]], tuple[Int32, Int32]]
 
 
 def _request(cta: Cta, index: Int32) -> None:

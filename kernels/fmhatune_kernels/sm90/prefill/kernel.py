@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from fmhatune_kernels.device.branches import for_each
+from fmhatune_kernels.device.branches import for_each, when
 from fmhatune_kernels.device.ptx import wait_for_earlier_launches
 from fmhatune_kernels.prefill.dealer import run_dealer
 from fmhatune_kernels.prefill.gather import Tile, finish_gathers
@@ -42,7 +42,8 @@ def _load_q(cta: PrefillCta, index: Int32) -> None:
         offset = plan.q_offset + (warpgroup * plan.q_buffers + pipeline.stage(index)) * plan.q_bytes
         pipeline.producer_acquire(index)
         tile = _tile(cta, offset, plan.warpgroup_rows, plan.padded_hd)
-        start_q(cta.params, cta.ring.read(index), warpgroup * plan.warpgroup_rows, tile, tile.rows)
+        work, first_row = cta.ring.read(index), warpgroup * plan.warpgroup_rows
+        when(work.first_row + first_row < work.rows, lambda: start_q(cta.params, work, first_row, tile))
 
     if plan.q_buffers == 1:
         prefetch_q(cta.params, cta.ring.read(index), plan.config.tile_m)
