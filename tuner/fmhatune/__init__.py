@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fmhatune.api import results, tune
+    from fmhatune.catalog.launcher import Launcher
     from fmhatune.runtime.backend import emulating
     from fmhatune.runtime.emulate import emulate
     from fmhatune.runtime.hugging_face import register_transformers
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Launcher",
     "attention",
     "attention_varlen",
     "attention_with_kvcache",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("attention", "attention_varlen", "attention_with_kvcache", "load"), "fmhatune.runtime.operator"),
     **dict.fromkeys(("results", "tune"), "fmhatune.api"),
+    "Launcher": "fmhatune.catalog.launcher",
     "emulate": "fmhatune.runtime.emulate",
     "emulating": "fmhatune.runtime.backend",
     "register_transformers": "fmhatune.runtime.hugging_face",

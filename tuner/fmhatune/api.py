@@ -1,6 +1,6 @@
 """The functions of the package's top level."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from fmhatune.catalog.space import Narrowing
 from fmhatune.errors import UsageError
+from fmhatune.peers.own import own_peers
 from fmhatune.search.campaign import Campaign, TuningOptions, tuning_contexts
 from fmhatune.search.loop import Budget, Outcome
 from fmhatune.store.choose import in_order
@@ -45,6 +46,7 @@ def tune(
     db: Path | str = "results.db",
     devices: str | None = None,
     ray: str | None = None,
+    peers: Sequence[str] = (),
     **shape: Any,
 ) -> Outcome:
     """Does what `tune fmha` does. `shape` takes the other problem flags, such as `kv_heads` and `window`."""
@@ -55,7 +57,8 @@ def tune(
     if (trials is not None and trials < 1) or (seconds is not None and seconds <= 0):
         raise UsageError("trials and seconds must be more than 0")
     campaign = Campaign(store, [problem], Budget(trials, seconds, until_settled), knobs, config, label, seed)
-    with tuning_contexts(TuningOptions(arch, timing, bundle, family, devices=devices, ray=ray)) as contexts:
+    own = own_peers([peers] if isinstance(peers, str) else peers, Path(db))
+    with tuning_contexts(TuningOptions(arch, timing, bundle, family, devices=devices, ray=ray, peers=own)) as contexts:
         if len(contexts) > 1:
             raise UsageError("the devices are of several models, and a call gives one result: choose those of one")
         return campaign.run(contexts)[0]

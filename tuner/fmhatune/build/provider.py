@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fmhatune.build.artifact import Artifact
+from fmhatune.catalog.families import is_launcher
 from fmhatune.catalog.space import Narrowing, Space, of_each_generator, pin
 from fmhatune.catalog.untuned import suggestion
 from fmhatune.errors import UsageError
@@ -22,6 +23,7 @@ class KernelProvider(ABC):
     jobs: int  # how many threads may usefully call `fetch` at once
     compiles: bool  # whether `fetch` can be slow
     family_name: str | None  # that of a user's own file
+    needs_gpu = False  # whether its kernels are out of the emulator's reach
 
     @abstractmethod
     def resolve_arch(self, arch: str) -> str: ...
@@ -47,6 +49,13 @@ class KernelProvider(ABC):
 
     @abstractmethod
     def fetch(self, variant: Variant) -> Artifact: ...
+
+    def fetch_for(self, variant: Variant, problem: Problem) -> Artifact:
+        """As `fetch`, for a variant that is about to run on the problem."""
+        return self.fetch(variant)
+
+    def require_support(self, arch: str, problem: Problem) -> None:  # noqa: B027
+        """Refuses a problem for what its spec does not tell, such as grouped heads."""
 
     def fetch_fa4(self, arch: str, problem: Problem, sm_count: int | None = None) -> Path | None:
         """The folder of FlashAttention-4's kernel, if it can be had.
@@ -100,14 +109,23 @@ class KernelProvider(ABC):
 
 
 def open_provider(
-    bundle: Path | str | None = None, jobs: int | None = None, family: Path | str | None = None
+    bundle: Path | str | None = None, jobs: int | None = None, family: Path | str | None = None, launchers: bool = False
 ) -> KernelProvider:
+    """A family that is a Python launcher has no compiled code, so only a caller that takes `launchers` gets one."""
     if bundle is not None and family is not None:
         raise UsageError("a bundle already holds its kernels: give --family to `tune build`, and --bundle alone here")
     if bundle is not None:
         from fmhatune.build.bundle import Bundle
 
         return Bundle(Path(bundle))
+    if family is not None and is_launcher(Path(family)):
+        if not launchers:
+            raise UsageError(
+                f"{family} is a Python launcher, so it has no compiled kernel to bundle, export or explain"
+            )
+        from fmhatune.build.launchers import Launchers
+
+        return Launchers(jobs, Path(family))
     from fmhatune.build.compiler import Compiler
 
     return Compiler(jobs, None if family is None else Path(family))

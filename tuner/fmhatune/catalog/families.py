@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from fmhatune.catalog.launcher import Launcher, LauncherFamily
 from fmhatune.errors import UsageError
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import FIRST_GENERATOR, GENERATOR, Config, Family, Value, generator_of
@@ -22,7 +24,7 @@ ARCH_WITHOUT_GPU = "sm100"
 def families_of(arch: str, file: Path | None = None) -> tuple[Family, ...]:
     """An architecture's built-in families, or with `file` the user's in their place. They compete on a problem."""
     if file:
-        return families_in(file)
+        return (launcher_family(arch, file),) if is_launcher(file) else families_in(file)
     if arch not in ARCHS:
         raise UsageError(f"arch {arch!r} is not supported: use auto, {', '.join(ARCHS[:-1])} or {ARCHS[-1]}")
     families: tuple[Family, ...] = importlib.import_module(f"fmhatune_kernels.{arch}").FAMILIES
@@ -78,7 +80,8 @@ def on_card(family: Family, sm_count: int | None) -> Family:
     return replace(family, anatomy=None, cost=cost)
 
 
-def _load(path: Path) -> object:
+@cache
+def module_of(path: Path) -> ModuleType:
     """Runs a user's file. Its folder goes on the search path, as a script's does, so that it may import others."""
     spec = importlib.util.spec_from_file_location(f"fmhatune_family_{path.stem}", path)
     if not (spec and spec.loader and path.is_file()):
@@ -89,7 +92,7 @@ def _load(path: Path) -> object:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{path} failed to load: {type(error).__name__}: {error}") from error
-    return getattr(module, "FAMILIES", None) or (getattr(module, "FAMILY", None),)
+    return module
 
 
 def _check(path: Path, families: Sequence[Family]) -> None:
@@ -103,15 +106,40 @@ def _check(path: Path, families: Sequence[Family]) -> None:
         raise UsageError(f"in {path}, each family but the first needs a knob {GENERATOR!r} with a name of its own")
 
 
+def _for_each_arch(path: Path, launchers: Sequence[Launcher]) -> list[LauncherFamily]:
+    families = [each.family(arch) for each in launchers for arch in ([each.arch] if each.arch else ARCHS)]
+    archs = [family.arch for family in families]
+    if len(set(archs) & set(ARCHS)) < len(archs):
+        raise UsageError(f"in {path}, each Launcher needs an arch of its own among {', '.join(ARCHS)}")
+    return families
+
+
 @cache
 def _families_in(path: Path) -> tuple[Family, ...]:
-    loaded = _load(path)
-    if not (isinstance(loaded, tuple | list) and all(isinstance(family, Family) for family in loaded)):
-        raise UsageError(f"{path} must set FAMILY to a fmhatune_kernels.family.Family, or FAMILIES to several")
-    _check(path, loaded)
+    module = module_of(path)
+    loaded = getattr(module, "FAMILIES", None) or (getattr(module, "FAMILY", None),)
+    several = isinstance(loaded, tuple | list)
+    if several and all(isinstance(each, Launcher) for each in loaded):
+        loaded = _for_each_arch(path, loaded)
+    elif several and all(isinstance(each, Family) for each in loaded):
+        _check(path, loaded)
+    else:
+        kinds = "a fmhatune_kernels.family.Family or a fmhatune.Launcher"
+        raise UsageError(f"{path} must set FAMILY to {kinds}, or FAMILIES to several of one kind")
     return tuple(replace(family, sources=tuple(dict.fromkeys((*family.sources, path)))) for family in loaded)
 
 
 def families_in(path: Path) -> tuple[Family, ...]:
     """A user's own generators. The file counts among their sources, whether it says so or not."""
     return _families_in(path.resolve())
+
+
+def is_launcher(path: Path) -> bool:
+    return isinstance(families_in(path)[0], LauncherFamily)
+
+
+def launcher_family(arch: str, path: Path) -> LauncherFamily:
+    families = {family.arch: family for family in families_in(path) if isinstance(family, LauncherFamily)}
+    if arch not in families:
+        raise UsageError(f"{path} is for arch {' or '.join(families)}, not {arch}")
+    return families[arch]

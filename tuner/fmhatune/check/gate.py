@@ -3,7 +3,7 @@
 It works from the kernel's signature and the operation's checks, and knows no argument by name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -111,10 +111,21 @@ class PreparedCase:
         return verdict if verdict.status == "ok" else replace(verdict, detail=f"{self.case.name}: {verdict.detail}")
 
 
+def _first_failure(verdicts: Iterable[Verdict]) -> Verdict:
+    """The first failure, or else the first verdict."""
+    passed = []
+    for verdict in verdicts:
+        if verdict.status != "ok":
+            return verdict
+        passed.append(verdict)
+    return passed[0]
+
+
 class Gate:
     def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
         self.cases, self._device = [PreparedCase(case, device) for case in cases], device
         self._further: dict[Signature, list[PreparedCase]] = {}
+        self._prepared = {each.case: each for each in self.cases}
 
     def _further_cases(self, signature: Signature) -> list[PreparedCase]:
         """The cases for what a kernel takes beyond its spec's arguments, prepared when the first such kernel comes."""
@@ -126,9 +137,11 @@ class Gate:
 
     def judge(self, kernel: Kernel) -> Verdict:
         """The first failure, or else the verdict on the first case."""
-        verdicts = []
-        for case in (*self.cases, *self._further_cases(kernel.signature)):
-            verdicts.append(case.run(kernel))
-            if verdicts[-1].status != "ok":
-                return verdicts[-1]
-        return verdicts[0]
+        return _first_failure(case.run(kernel) for case in (*self.cases, *self._further_cases(kernel.signature)))
+
+    def judge_fitted(self, kernel_for: Callable[[Case], Kernel], fit: Callable[[Case], Case]) -> Verdict:
+        """As `judge`, for a kernel that is made for each case. The cases after the first are fitted to it."""
+        first, *hard = (each.case for each in self.cases)
+        cases = [first, *map(fit, hard)]
+        self._prepared |= {case: PreparedCase(case, self._device) for case in cases if case not in self._prepared}
+        return _first_failure(self._prepared[case].run(kernel_for(case)) for case in cases)

@@ -8,6 +8,7 @@ from fmhatune.cli import options, output
 from fmhatune.cli.problem_flags import Shape, with_shape
 from fmhatune.errors import UsageError
 from fmhatune.records import PeerResult, Result
+from fmhatune.workload import parsing
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
@@ -24,20 +25,26 @@ def bench(
     config: options.Pin = None,
     bundle: options.BundleFile = None,
     family: options.FamilyFile = None,
+    peers: options.Peers = None,
+    timeout: options.Timeout = "60s",
     db: options.Db = options.DEFAULT_DB,
     as_json: options.Json = False,
 ) -> None:
     """Time the best stored variant, or a pinned one, beside the peers. Stores nothing."""
     problems, given = shape.problems(), options.one_variant(settings, config)
+    patience = parsing.seconds(timeout, "--timeout")
 
+    from fmhatune.peers.own import own_peers
     from fmhatune.search import bench as benching
     from fmhatune.search.context import TuningContext
 
-    with TuningContext.open(shape.arch, bundle, timing, family=family) as context:
+    own = own_peers(peers, db)
+    with TuningContext.open(shape.arch, bundle, timing, family=family, patience_seconds=patience) as context:
         if not context.gpu:
             raise UsageError(f"timing needs an {context.arch} GPU, and there is none: see `tune doctor`")
+        context.add_peers(own)
         for problem in problems:
-            context.gpu.require_room(problem)
+            context.require_support(problem)
         configs, cells = _choose(context, problems, given, db), []
         with output.progress() as step:
             for problem, chosen in zip(problems, configs, strict=True):
@@ -115,7 +122,10 @@ def _show(cells: list["Cell"], matrix_tflops: float) -> None:
         output.say(f"GB/s on {where}.{f' A large read runs at {bandwidth:.0f}.' if bandwidth else ''}")
         _table(memory_bound, ">of bandwidth", matrix_tflops)
     for reason in dict.fromkeys(
-        f"{p.name} {output.versus(p)}" for cell in cells for p in cell.peers if p.status != "ok"
+        f"{p.name} {output.versus(p)}" if p.status != "ok" else f"{p.name}: {p.detail}"
+        for cell in cells
+        for p in cell.peers
+        if p.status != "ok" or p.detail
     ):
         output.remark(reason)
     ratios = [rival.speedup for cell in cells if (rival := cell.better_peer) and rival.speedup]

@@ -34,15 +34,14 @@ def fmha(
     until_settled: Annotated[
         bool, Option("--until-settled", help="Stop once more trials are unlikely to help.")
     ] = False,
-    timeout: Annotated[
-        str, Option(metavar="60s", help="A variant's time on the GPU, beyond what its work needs.")
-    ] = "60s",
+    timeout: options.Timeout = "60s",
     seed: options.Seed = 0,
     timing: options.Timing = "sustained",
     settings: options.Set = None,
     config: options.Pin = None,
     bundle: options.BundleFile = None,
     family: options.FamilyFile = None,
+    peers: options.Peers = None,
     label: Annotated[str | None, Option(metavar="TEXT", help="Keep these results apart under a name.")] = None,
     db: options.Db = options.DEFAULT_DB,
     jobs: options.Jobs = None,
@@ -55,12 +54,13 @@ def fmha(
     seconds = None if time is None else parsing.seconds(time)
     patience = parsing.seconds(timeout, "--timeout")
 
+    from fmhatune.peers.own import own_peers
     from fmhatune.search.campaign import Campaign, TuningOptions, tuning_contexts
     from fmhatune.search.loop import Budget
     from fmhatune.store.results import Store
 
     campaign = Campaign(Store(db), problems, Budget(trials, seconds, until_settled), narrowing, pinned, label, seed)
-    tuning = TuningOptions(shape.arch, timing, bundle, family, jobs, patience, devices, ray)
+    tuning = TuningOptions(shape.arch, timing, bundle, family, jobs, patience, devices, ray, own_peers(peers, db))
     # Ray reports a lost node on standard output.
     with (
         redirect_stdout(sys.stderr if as_json else sys.stdout),

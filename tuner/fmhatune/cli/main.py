@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import fmhatune
+from fmhatune.catalog.families import module_of
 from fmhatune.cli import (
     ablate,
     bench,
@@ -82,5 +83,6 @@ def main() -> None:
     if status == _INTERRUPTED:
         resumes = ": finished trials are stored, and the same command resumes"
         output.remark(f"interrupted{resumes if sys.argv[1:2] in (['fmha'], ['ablate'], ['qualify']) else ''}")
-    gc.freeze()  # Or the interpreter searches every imported module for cycles as it exits.
+    if not module_of.cache_info().currsize:  # A user's file may import Triton, which reports what is left as leaks.
+        gc.freeze()  # Or the interpreter searches every imported module for cycles as it exits.
     sys.exit(status)

@@ -20,6 +20,11 @@ Pin = Annotated[
 BundleFile = Annotated[Path | None, Option(metavar="FILE", help="Take kernels from a bundle, and compile nothing.")]
 FamilyFile = Annotated[Path | None, Option(metavar="FILE.py", help="Your own generator, in place of the built-in one.")]
 OnlyFamily = Annotated[Path | None, Option("--family", metavar="FILE.py", help="The results of your own generator.")]
+Peers = Annotated[
+    list[str] | None,
+    Option("--peer", metavar="FILE.py:NAME", help="Race a function of (q, k, v) too, or a tuned family. Repeatable."),
+]
+Timeout = Annotated[str, Option(metavar="60s", help="A kernel's time on the GPU, beyond what its work needs.")]
 Timing = Annotated[str, Option(metavar="sustained|rested", help="Time under steady load, or after a pause.")]
 OnlyTiming = Annotated[str | None, Option("--timing", metavar="sustained|rested", help="Only results timed so.")]
 OnlyLabel = Annotated[str | None, Option("--label", metavar="TEXT", help="Only results with this label.")]

@@ -149,7 +149,8 @@ def describe(result: Result) -> None:
         say(f"           {confidence(result)}")
     if result.rel_error is not None:
         say(f"error      {result.rel_error:.2g} (relative L2)")
-    say(f"resources  {knobs({name: value for name, value in vars(resources).items() if value is not None})}")
+    if any(vars(resources).values()):  # A Python launcher's are not known.
+        say(f"resources  {knobs({name: value for name, value in vars(resources).items() if value is not None})}")
 
 
 def weighted(mix: Mix, races: Sequence[tuple[Result | None, Sequence[PeerResult]]]) -> None:

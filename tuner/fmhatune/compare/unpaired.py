@@ -45,7 +45,9 @@ def _match(olds: Sequence[Result], news: Sequence[Result]) -> tuple[Result, Resu
 
 def _ratio(a: Side, old: Result, b: Side, new: Result, risk: float) -> tuple[Interval, str]:
     (before, peers_before), (after, peers_after) = a.store.last_race(old), b.store.last_race(new)
-    if peer := next((name for name in sorted(peers_before) if name in peers_after and "fa4" not in name), None):
+    # Only torch's own peers have their version in their name. Any other may have changed between the runs.
+    steady = (name for name in sorted(peers_before) if name.startswith(("cudnn ", "flash ")) and ".py" not in name)
+    if peer := next((name for name in steady if name in peers_after), None):
         x, y = time_ratio(before, peers_before[peer], risk / 2), time_ratio(after, peers_after[peer], risk / 2)
         drift, note = DRIFT_BESIDE_A_PEER, f"each as a ratio to {peer}"
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fmhatune.build.script import script_in
 from fmhatune.devices.device import CardFailed, Device
 from fmhatune.devices.lock import exclusive
 from fmhatune.host.machine import Card
@@ -74,7 +75,10 @@ class Gpu(Device):
         return dict(self._call(problem, ".versions"))
 
     def refusal(self, problem: Problem, contender: Contender) -> str | None:
-        reason: str | None = self._call(problem, ".refusal", contender, seconds=_START_SECONDS)
+        users = script_in(contender.folder) is not None
+        reason: str | None = self._call(problem, ".refusal", contender, seconds=0 if users else _START_SECONDS)
+        if reason and users:  # It may have written over the inputs before it gave up.
+            self._dismiss()
         return reason
 
     def _verdict(self, request: str, problem: Problem, contender: Contender) -> Verdict:

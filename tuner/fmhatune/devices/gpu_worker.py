@@ -5,14 +5,17 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import torch
 
+from fmhatune.build.script import script_in
 from fmhatune.check.gate import Gate
 from fmhatune.devices.allocation_start import AtAllocationStart
+from fmhatune.devices.replayed import Replayed
 from fmhatune.errors import UsageError
-from fmhatune.launch.call import DTYPES, Kernel
+from fmhatune.launch.call import DTYPES, Fault, Kernel
+from fmhatune.launch.function import FunctionKernel, kernel_of, launcher_of
 from fmhatune.launch.on_gpu import GpuKernel, require_cuda_13
 from fmhatune.measure import bandwidth
 from fmhatune.measure.contender import OURS, Contender, Pace
@@ -27,6 +30,10 @@ from fmhatune_kernels.problem import Problem
 
 _KEPT_GRAPHS = 32
 _MATRIX, _PRODUCTS = 8192, 3
+
+
+def _one_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class GpuWorker:
@@ -50,7 +57,9 @@ class GpuWorker:
         return Rotation(self._problem, self._gate.cases[0].call)
 
     def _kernel(self, contender: Contender) -> Kernel:
-        if contender.maker == OURS and contender.folder:
+        if script := script_in(contender.folder):
+            return kernel_of(script, self._gate.cases[0].case)
+        if contender.folder and contender.maker != "fa4":
             return GpuKernel(contender.folder)
         return peer_for(contender.maker, contender.folder, self._problem)
 
@@ -63,10 +72,28 @@ class GpuWorker:
 
         A peer is built for the one problem, so it is checked on that case alone.
         """
-        kernel = self._kernel(contender)
-        if contender.maker == OURS:
+        kernel, first, script = self._kernel(contender), self._gate.cases[0], script_in(contender.folder)
+        if contender.maker != OURS:
+            verdict = first.run(kernel)
+        elif script:
+            fit = partial(launcher_of(script).fitted, problem=self._problem)
+            verdict = self._gate.judge_fitted(partial(kernel_of, script), fit)
+        else:
             return self._gate.judge(kernel)
-        return self._gate.cases[0].run(kernel)
+        return self._as_timed(kernel, verdict) if isinstance(kernel, FunctionKernel) else verdict
+
+    def _as_timed(self, function: FunctionKernel, verdict: Verdict) -> Verdict:
+        """A function's verdict, once it has also been right in a CUDA graph. A race times only what a graph holds."""
+        first = self._gate.cases[0]
+        if verdict.status != "ok":
+            ignored = " or ".join(function.ignored(first.call))
+            return replace(verdict, detail=f"{verdict.detail}; it takes no keyword {ignored}") if ignored else verdict
+        try:
+            graph = Replayed(function, first.call)
+        except RuntimeError as error:
+            return Verdict("crashed", None, f"it cannot be captured in a CUDA graph, to be timed: {_one_line(error)}")
+        replayed = first.run(graph)
+        return verdict if replayed.status == "ok" else replace(replayed, detail=f"in a CUDA graph, {replayed.detail}")
 
     def check_at_allocation_start(self, contender: Contender) -> Verdict:
         return self._gate.cases[0].run(AtAllocationStart(self._kernel(contender)))
@@ -75,9 +102,11 @@ class GpuWorker:
         """Why a peer will not take the problem, if it will not."""
         try:
             self._kernel(contender)(self._gate.cases[0].call)
-        except (RuntimeError, ValueError, TypeError) as error:
+        except Fault:  # The gate will find it again.
+            return None
+        except (RuntimeError, ValueError, TypeError, ImportError) as error:
             torch.cuda.synchronize()  # A fault, unlike a refusal, is raised again here.
-            return str(error).strip().partition("\n")[0]
+            return _one_line(error)
         return None
 
     def matrix_tflops(self, pace: Pace) -> float:

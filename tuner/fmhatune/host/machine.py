@@ -98,9 +98,10 @@ def gpu_arch() -> str | None:
 def resolve_arch(arch: str, family: Path | None = None) -> str:
     """The architecture that `--arch` stands for. A user's own generator decides it."""
     if family:
-        if arch not in ("auto", own := families_in(family)[0].arch):
-            raise UsageError(f"{family} is for arch {own}, not {arch}")
-        return own
+        own = list(dict.fromkeys(each.arch for each in families_in(family)))
+        if arch not in ("auto", *own):
+            raise UsageError(f"{family} is for arch {' or '.join(own)}, not {arch}")
+        return next(each for each in (arch, gpu_arch(), ARCH_WITHOUT_GPU, *own) if each and each in own)
     return family_of((gpu_arch() or ARCH_WITHOUT_GPU) if arch == "auto" else arch).arch
 
 

@@ -12,8 +12,10 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from fmhatune.launch.call import Call, Kernel
+from fmhatune.launch.function import FunctionKernel
 from fmhatune.launch.on_gpu import device_sm_count, load_function
-from fmhatune.peers import fa4_build
+from fmhatune.operations.operation import Case
+from fmhatune.peers import fa3, fa4_build
 from fmhatune.peers.torch_backward import TorchBackwardPeer
 from fmhatune_kernels.problem import Problem, Spec
 from fmhatune_kernels.signature import Signature, signature_of
@@ -104,9 +106,11 @@ class Fa4Peer:
 
 
 def peer_for(name: str, folder: Path | None, problem: Problem) -> Kernel:
-    """The peer of that name. FlashAttention-4 has a `folder`, and torch's back ends have none."""
+    """The peer of that name. FlashAttention-4 has a `folder`, and the others have none."""
     if folder:
         return Fa4Peer(folder, problem.spec)
+    if name == "fa3":
+        return FunctionKernel(fa3.attention, Case("the problem", problem))
     if problem.backward:
         return TorchBackwardPeer(TorchPeer(name, problem), problem, device_sm_count())
     if name == "flash" and (problem.varlen or problem.page_size):

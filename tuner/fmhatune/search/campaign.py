@@ -14,6 +14,7 @@ from fmhatune.devices.gpu import Gpu
 from fmhatune.devices.pool import Pool, by_model
 from fmhatune.errors import UsageError, require_extra
 from fmhatune.host import machine
+from fmhatune.peers.own import OwnPeer
 from fmhatune.records import Study
 from fmhatune.search.context import TuningContext
 from fmhatune.search.loop import Budget, Outcome, Search, Watch
@@ -36,13 +37,14 @@ class TuningOptions:
     patience_seconds: float | None = None
     devices: str | None = None
     ray: str | None = None
+    peers: Sequence[OwnPeer] = ()
 
 
 def _here(options: TuningOptions, stack: ExitStack) -> tuple[KernelProvider, list[Pool], Emulator | None]:
     cards = machine.chosen_cards(options.devices or "")
     if not (cards := [card for card in cards if options.arch in ("auto", card.arch)]):
         raise UsageError(f"none of the devices {options.devices} has arch {options.arch}")
-    provider = stack.enter_context(closing(open_provider(options.bundle, options.jobs, options.family)))
+    provider = stack.enter_context(closing(open_provider(options.bundle, options.jobs, options.family, launchers=True)))
     return (
         provider,
         by_model([stack.enter_context(closing(Gpu(card, options.patience_seconds))) for card in cards]),
@@ -54,6 +56,8 @@ def _on_ray(options: TuningOptions, stack: ExitStack) -> tuple[KernelProvider, l
     if options.devices or options.family:
         advice = "give --family to `tune build`, and its bundle here" if options.family else "the cluster's are used"
         raise UsageError(f"--ray cannot go with {'--family' if options.family else '--devices'}: {advice}")
+    if options.peers:
+        raise UsageError("--ray cannot go with --peer: race it on one of the hosts, with `tune bench`")
     require_extra("ray", "ray")
     from fmhatune.cluster import builds, gpus, session
 
@@ -68,7 +72,7 @@ def tuning_contexts(options: TuningOptions) -> Iterator[list[TuningContext]]:
     """Opens a tuning context for each model of card, or one with the emulator."""
     with ExitStack() as stack:
         if options.devices is None and options.ray is None:
-            provider = open_provider(options.bundle, options.jobs, options.family)
+            provider = open_provider(options.bundle, options.jobs, options.family, launchers=True)
             contexts = [
                 TuningContext.on(provider, options.arch, options.timing, patience_seconds=options.patience_seconds)
             ]
@@ -84,6 +88,7 @@ def tuning_contexts(options: TuningOptions) -> Iterator[list[TuningContext]]:
             stack.enter_context(context)
         for context in contexts:
             stack.callback(context.stop)  # They share a provider, so all stop before any closes it.
+            context.add_peers(options.peers)
         yield contexts
 
 
@@ -99,8 +104,7 @@ class Campaign:
 
     def _spaces(self, context: TuningContext) -> dict[Spec, list[Space]]:
         for problem in self.problems:
-            if context.gpu:
-                context.gpu.require_room(problem)
+            context.require_support(problem)
         specs = dict.fromkeys(problem.spec for problem in self.problems)
         return {spec: context.provider.spaces(context.arch, spec, self.narrowing, self.config) for spec in specs}
 

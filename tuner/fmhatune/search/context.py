@@ -1,5 +1,6 @@
 """A tuning context: a provider of compiled variants, and the device that checks and times them."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from fmhatune.errors import UsageError
 from fmhatune.estimate.analytic import estimated_tflops
 from fmhatune.host import machine
 from fmhatune.measure.contender import OURS, Contender
+from fmhatune.peers.own import OwnPeer
 from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict, tflops
 from fmhatune_kernels.family import Config, Family, generator_of
 from fmhatune_kernels.problem import Problem
@@ -45,7 +47,10 @@ class TuningContext:
     ) -> None:
         if timing not in TIMINGS:
             raise UsageError(f"timing {timing!r} is not known: use {' or '.join(TIMINGS)}")
+        if provider.needs_gpu and not gpu:
+            raise UsageError(f"a Python launcher cannot be emulated, so it needs an {arch} GPU: see `tune doctor`")
         self.provider, self.arch, self.gpu, self.timing = provider, arch, gpu, timing
+        self.own_peers: Sequence[OwnPeer] = ()
         self.emulator = None if gpu else emulator or Emulator()
         self._threads, self._closed = ThreadPoolExecutor(provider.jobs), False
         self._read_gb_per_s: list[float | None] = []
@@ -61,7 +66,7 @@ class TuningContext:
         family: Path | str | None = None,
         patience_seconds: float | None = None,
     ) -> Self:
-        return cls.on(open_provider(bundle, jobs, family), arch, timing, emulate, patience_seconds)
+        return cls.on(open_provider(bundle, jobs, family, launchers=True), arch, timing, emulate, patience_seconds)
 
     @classmethod
     def on(
@@ -79,6 +84,17 @@ class TuningContext:
 
     def __enter__(self) -> Self:
         return self
+
+    def add_peers(self, peers: Sequence[OwnPeer]) -> None:
+        """Has every final race take these too."""
+        if peers and not self.gpu:
+            raise UsageError(f"--peer needs an {self.arch} GPU to race on, and there is none: see `tune doctor`")
+        self.own_peers = (*self.own_peers, *peers)
+
+    def require_support(self, problem: Problem) -> None:
+        self.provider.require_support(self.arch, problem)
+        if self.gpu:
+            self.gpu.require_room(problem)
 
     def require_open(self) -> None:
         """Raises if the run was stopped.
@@ -122,10 +138,11 @@ class TuningContext:
         return Variant(self.arch, problem.spec, config)
 
     def prepare(self, problem: Problem, config: Config) -> Future[Prepared]:
+        self.provider.require_support(self.arch, problem)
         return self._threads.submit(self._prepare, problem, config)
 
     def _prepare(self, problem: Problem, config: Config) -> Prepared:
-        artifact = self.provider.fetch(self.variant(problem, config))
+        artifact = self.provider.fetch_for(self.variant(problem, config), problem)
         if artifact.error:
             return Prepared(artifact, Verdict("build_failed", None, artifact.error))
         if not self.emulator:
@@ -135,6 +152,8 @@ class TuningContext:
 
     def dump(self, problem: Problem, prepared: Prepared, into: Path) -> None:
         """Writes the problem's launch folder, unless the variant did not build."""
+        if self.provider.needs_gpu:
+            raise UsageError("a Python launcher has no launch folder: leave out --dump")
         if not prepared.artifact.error:
             with nullcontext(self.emulator) if self.emulator else closing(Emulator()) as emulator:
                 emulator.dump(prepared.artifact, problem, into)

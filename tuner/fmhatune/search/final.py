@@ -1,8 +1,11 @@
 """Races our best beside the peers, on fresh samples."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 from fmhatune.errors import UsageError
 from fmhatune.measure.contender import FINAL, Contender, Pace
@@ -13,7 +16,8 @@ from fmhatune.workers.fork_server import WorkerLost
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
-PEERS = ("fa4", "cudnn", "flash")
+PEERS = ("fa4", "fa3", "cudnn", "flash")
+_Fetched = tuple[Path | None, str | None]  # a peer's folder if it has one, and any remark on its kernel
 _ALONE = Pace(rested=False, rounds=3)
 _TIE = 0.005
 
@@ -27,24 +31,38 @@ class Final:
     timings: list[tuple[Result | PeerResult, Timing]]
 
 
-def _peer(context: TuningContext, problem: Problem, name: str) -> tuple[PeerResult, Contender] | None:
-    """Puts a peer through the gate. Gives None for FlashAttention-4 where it is not to be had."""
+def _built_in(context: TuningContext, problem: Problem, name: str) -> _Fetched | None:
+    """Gives None for FlashAttention-3 and -4 where they are not to be had."""
     assert context.gpu
+    if name == "fa3" and not (context.arch == "sm90" and find_spec("flash_attn_interface")):
+        return None
+    if name != "fa4":
+        return None, None
     on_this_card = context.arch, problem, context.gpu.card.sm_count
+    if handicap := context.provider.fa4_handicap(*on_this_card):
+        logging.getLogger(__name__).warning("warning: %s", handicap)
+    folder = context.provider.fetch_fa4(*on_this_card)
+    return (folder, handicap) if folder else None
+
+
+def _peer(
+    context: TuningContext, problem: Problem, name: str, fetch: Callable[[], _Fetched | None]
+) -> tuple[PeerResult, Contender] | None:
+    """Puts a peer through the gate, if it is to be had."""
+    assert context.gpu
     try:
-        folder = context.provider.fetch_fa4(*on_this_card) if name == "fa4" else None
-        if name == "fa4" and folder is None:
+        if (fetched := fetch()) is None:
             return None
-        contender = Contender(name, folder)
+        contender, remark = Contender(name, fetched[0]), fetched[1]
         refusal = context.gpu.refusal(problem, contender)
-    except (UsageError, WorkerLost) as error:
+    except UsageError as error:
         contender, refusal = Contender(name), str(error)
+    except WorkerLost as lost:
+        return PeerResult(problem, name, lost.status, detail=str(lost)), Contender(name)
     if refusal:
         return PeerResult(problem, name, "unavailable", detail=refusal), contender
     verdict = context.gpu.check(problem, contender)
-    if handicap := context.provider.fa4_handicap(*on_this_card) if name == "fa4" else None:
-        logging.getLogger(__name__).warning("warning: %s", handicap)
-    detail = verdict.detail or handicap
+    detail = verdict.detail or remark
     return PeerResult(problem, name, verdict.status, rel_error=verdict.rel_error, detail=detail), contender
 
 
@@ -102,7 +120,9 @@ def run_final(
     field: dict[Contender, Result | PeerResult] = {
         build.result().contender: entrant for build, entrant in zip(builds, entrants, strict=True)
     }
-    field |= {contender: peer for peer, contender in filter(None, (_peer(context, problem, name) for name in PEERS))}
+    peers = [(name, partial(_built_in, context, problem, name)) for name in PEERS]
+    peers += [(peer.name, partial(peer.fetch, context.arch, problem)) for peer in context.own_peers]
+    field |= {contender: peer for peer, contender in filter(None, (_peer(context, problem, *each) for each in peers))}
     timings = _race(context, problem, field)
     ours = {contender: timing for contender, timing in timings.items() if isinstance(field[contender], Result)}
     winner = min(ours.values(), key=lambda timing: timing.time_us, default=None)
