@@ -58,13 +58,13 @@ def fits_hopper(spec: Spec, config: Config) -> None:
         raise Illegal("shared memory: Q, P and two stages of K and V do not fit", f"{needed} bytes")
 
 
-def launcher(arch: str, *knobs: Knob, check: Any = None) -> Launcher:
+def launcher(arch: str, knobs: tuple[Knob, ...], check: Any = None) -> Launcher:
     return Launcher(
         attention,
         knobs,
         default={knob.name: knob.values[0] for knob in knobs},
         features={"causal", "kv_heads", "seq_k", "hd_v", "lse", "scale", "strides"},
-        compiled_in={"kv_heads", "lse"},
+        compiled_in={"kv_heads", "lse"} | (set() if arch == "sm90" else {"seq"}),  # Lengths choose Blackwell's kernel.
         check=check,
         arch=arch,
         packages=("flash-attn-4",),
@@ -84,4 +84,4 @@ BLACKWELL = (
     Knob("is_static_persistent", ("auto", "off"), "A CTA takes several tiles"),
     Knob("ex2_emu_freq", (0, 8, 10, 12, 16, 32), "How seldom an exponential is a polynomial"),
 )
-FAMILIES = (launcher("sm90", *HOPPER, check=fits_hopper), launcher("sm100", *BLACKWELL), launcher("sm103", *BLACKWELL))
+FAMILIES = (launcher("sm90", HOPPER, fits_hopper), launcher("sm100", BLACKWELL), launcher("sm103", BLACKWELL))

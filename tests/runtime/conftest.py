@@ -4,11 +4,19 @@ import pytest
 
 import fmhatune
 from fmhatune.cli.main import run
+from fmhatune.runtime.backend import running_on
+from support.plain_backend import PlainBackend
 
 
 @pytest.fixture
 def emulated_card():
     with fmhatune.emulating("sm90"):
+        yield
+
+
+@pytest.fixture
+def plain_kernels():
+    with running_on(PlainBackend()):
         yield
 
 

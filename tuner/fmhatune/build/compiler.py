@@ -111,12 +111,16 @@ class Compiler(KernelProvider):
         what = (variant, family.build_hash, self._file)
         self._fork_server(family.target).run(self.entry_point, into, *what, timeout=_BUILD_SECONDS)
 
+    def _folder(self, variant: Variant) -> Path:
+        family = self.family(variant.arch, variant.generator)
+        return cache.entry("kernels", variant.to_json(), family.target, family.build_hash, _recipe(), self.dsl_version)
+
+    def has_built(self, variant: Variant) -> bool:
+        return cache.is_whole(self._folder(variant))
+
     def fetch(self, variant: Variant) -> Artifact:
         """Compiles a variant, or finds it in the cache. A failure is not cached, since its cause may be the machine."""
-        family = self.family(variant.arch, variant.generator)
-        folder = cache.entry(
-            "kernels", variant.to_json(), family.target, family.build_hash, _recipe(), self.dsl_version
-        )
+        family, folder = self.family(variant.arch, variant.generator), self._folder(variant)
         try:
             return read_artifact(self._cached(folder, lambda scratch: self._compile(variant, scratch)))
         except WorkerLost as lost:

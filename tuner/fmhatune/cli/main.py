@@ -20,6 +20,7 @@ from fmhatune.cli import (
     inspect,
     machine,
     output,
+    precompile,
     qualify,
     stored,
     variants,
@@ -41,6 +42,7 @@ for command in (stored.best, stored.query, stored.export, stored.merge, views.re
     app.command()(command)
 for command in (explain.explain, machine.emulate, machine.doctor):
     app.command()(command)
+app.command()(precompile.precompile)
 app.command()(qualify.qualify)
 app.add_typer(inspect.app, name="inspect")
 

@@ -1,9 +1,11 @@
 """Where the public calls run: on the GPU that holds their tensors, or inside `emulating` in the emulator."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -23,10 +25,25 @@ class LoadedKernel(NamedTuple):
     sm_count: int
 
 
+_COUNTERS: dict[object, Counter[Problem]] = {}  # of the `counting` blocks that are open
+
+
+def _counted(entry_point: Callable[..., None], problem: Problem) -> Callable[..., None]:
+    def counted(*arguments: Any) -> None:
+        for counts in list(_COUNTERS.values()):
+            counts[problem] += 1
+        entry_point(*arguments)
+
+    return counted
+
+
 class Backend:
     """Runs calls on GPUs. It also keeps the calls that were planned for it, in `planned` and in `flexible`."""
 
+    device_type = "cuda"
+
     def __init__(self) -> None:
+        _BACKENDS.add(self)
         self.by_layout: dict[tuple[Any, ...], Any] = {}
         self.latest: dict[tuple[Any, ...], Any] = {}
         self.flexible: dict[tuple[Any, ...], Any] = {}
@@ -38,6 +55,10 @@ class Backend:
             table.check(arch, name)
 
     def load(self, source: Source, device: torch.device, problem: Problem) -> LoadedKernel:
+        kernel = self._kernel(source, device, problem)
+        return kernel._replace(entry_point=_counted(kernel.entry_point, problem)) if _COUNTERS else kernel
+
+    def _kernel(self, source: Source, device: torch.device, problem: Problem) -> LoadedKernel:
         arch, name, sm_count = _card(device)
         library, signature = source.library(arch, name, problem, sm_count)
         return LoadedKernel(load_function(library), signature, sm_count)
@@ -55,6 +76,8 @@ def _card(device: torch.device) -> tuple[str, str, int]:
 
 
 class _Emulation(Backend):
+    device_type = "cpu"
+
     def __init__(self, arch: str, seed: int) -> None:
         super().__init__()
         self._arch, self._seed = arch, seed
@@ -62,7 +85,7 @@ class _Emulation(Backend):
     def check(self, table: Exported) -> None:
         table.check(self._arch, None)
 
-    def load(self, source: Source, device: torch.device, problem: Problem) -> LoadedKernel:
+    def _kernel(self, source: Source, device: torch.device, problem: Problem) -> LoadedKernel:
         from fmhatune.launch.on_emulator import EmulatedKernel
 
         if device.type != "cpu":
@@ -78,9 +101,29 @@ class _Emulation(Backend):
         return LoadedKernel(entry_point, EmulatedKernel(folder).signature, EmulatedKernel.sm_count)
 
 
+_BACKENDS: WeakSet[Backend] = WeakSet()
 _ON_GPUS = Backend()
 _CURRENT = ContextVar("fmhatune_backend", default=_ON_GPUS)
 current_backend = _CURRENT.get
+
+
+def _forget_plans() -> None:
+    for backend in list(_BACKENDS):
+        for plans in (backend.by_layout, backend.latest, backend.flexible):
+            plans.clear()
+
+
+@contextmanager
+def counting() -> Iterator[Counter[Problem]]:
+    """Counts every launch by its problem. Plans are made anew, so that at other times a call pays nothing for it."""
+    key, counts = object(), Counter[Problem]()
+    _COUNTERS[key] = counts
+    _forget_plans()
+    try:
+        yield counts
+    finally:
+        del _COUNTERS[key]
+        _forget_plans()
 
 
 @contextmanager

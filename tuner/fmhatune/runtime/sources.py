@@ -1,6 +1,7 @@
 """Which compiled kernel serves a call: one from a table, of a given config, or of the tables that the package ships."""
 
 import contextlib
+import logging
 import os
 import platform
 import warnings
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple
 
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
-from fmhatune.build.provider import open_provider
+from fmhatune.build.compiler import Compiler
 from fmhatune.catalog.families import current_family, families_of
 from fmhatune.catalog.space import complete, is_legal
 from fmhatune.catalog.untuned import suggestion
 from fmhatune.deploy.table import Table, read_table
 from fmhatune.errors import UsageError
 from fmhatune.host import machine
-from fmhatune.host.paths import shipped
+from fmhatune.host.paths import cache_dir, shipped
 from fmhatune.records import Variant
 from fmhatune_kernels.family import GENERATOR
 from fmhatune_kernels.problem import Problem, Spec
@@ -32,10 +33,26 @@ class Library(NamedTuple):
 
 
 @cache
+def _say_that_first_calls_compile() -> None:
+    logging.getLogger("fmhatune").warning(
+        "fmhatune is compiling a kernel, which takes some seconds for the first call of each kind. They are kept in %s,"
+        " and `tune precompile` makes them ahead.",
+        cache_dir(),
+    )
+
+
+@cache
+def _completed(arch: str, spec: Spec, knobs: tuple[tuple[str, object], ...]) -> Variant:
+    return Variant(arch, spec, complete(families_of(arch), spec, dict(knobs)))
+
+
+@cache
 def _compiled(arch: str, spec: Spec, knobs: tuple[tuple[str, object], ...]) -> Artifact:
-    variant = Variant(arch, spec, complete(families_of(arch), spec, dict(knobs)))
-    with contextlib.closing(open_provider(jobs=1)) as provider:
-        artifact = provider.fetch(variant)
+    variant = _completed(arch, spec, knobs)
+    with contextlib.closing(Compiler(jobs=1)) as compiler:
+        if not compiler.has_built(variant):
+            _say_that_first_calls_compile()
+        artifact = compiler.fetch(variant)
     if artifact.error:
         raise RuntimeError(f"the kernel did not build: {artifact.error}")
     return artifact
@@ -48,9 +65,14 @@ class Source:
         """The knobs that it sets. The others take the legal values that are nearest the default."""
         raise NotImplementedError
 
+    def _chosen(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> tuple[tuple[str, object], ...]:
+        return tuple((name, str(value)) for name, value in self.config(arch, gpu, problem, sms).items())
+
+    def variant(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> Variant:
+        return _completed(arch, problem.spec, self._chosen(arch, gpu, problem, sms))
+
     def _artifact(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> Artifact:
-        knobs = tuple((name, str(value)) for name, value in self.config(arch, gpu, problem, sms).items())
-        return _compiled(arch, problem.spec, knobs)
+        return _compiled(arch, problem.spec, self._chosen(arch, gpu, problem, sms))
 
     def library(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Library:
         """The kernel for a GPU."""

@@ -1,0 +1,1 @@
+"""Our kernels behind other libraries' interfaces: flash-attn's functions, torch's SDPA, and torch's own operators."""
