@@ -120,7 +120,7 @@ def checked_contenders(case, attention, fa4, with_peers):
     for name, folder in [*([("fa4", fa4)] if fa4 else []), ("cudnn", None)] if with_peers else []:
         with suppress(NotImplementedError):
             peer = peer_for(name, folder, problem)
-            if (verdict := case.run(peer)).status == "ok":
+            if (verdict := case.run(peer, peer=True)).status == "ok":
                 kernels[name] = peer
             else:
                 print(f"{name} is left out: {verdict.detail}")

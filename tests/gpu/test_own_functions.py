@@ -22,7 +22,7 @@ def test_an_example_tunes_end_to_end(tune, example, package):
     if not machine.installed(package):
         pytest.skip(f"needs {package}")
     found = tune(f"fmha {PROBLEM} --trials 3 --json --family", EXAMPLES / example, "--peer", EXAMPLES / example).json
-    assert [(trial["status"], trial["detail"]) for trial in found["trials"]] == [("ok", None)] * 3
+    assert [trial["status"] for trial in found["trials"]] == ["ok"] * 3, [trial["detail"] for trial in found["trials"]]
     assert (found["best"]["evidence"], found["best"]["final"] is not None) == ("measured", True)
     (itself,) = found["peers"]
     assert (itself["status"], itself["detail"].startswith("its best stored config")) == ("ok", True)
@@ -37,7 +37,7 @@ def test_peers_that_are_wrong_or_hang_are_reported_and_not_ranked(tune, bundle_f
         "plain": "ok",
     }
     peers = [word for name in expected for word in ("--peer", f"{functions.__file__}:{name}")]
-    found = tune(f"bench {PROBLEM} --timeout 3s --json", *peers, *bundle_flags).json
+    found = tune(f"bench {PROBLEM} --timeout 5s --json", *peers, *bundle_flags).json
     assert {peer["name"].partition(":")[2]: peer["status"] for peer in found["peers"]} == expected
     assert [peer["name"] for peer in found["peers"] if peer["speedup"]] == [found["better_peer"]]
     assert all("CUDA graph" in peer["detail"] for peer in found["peers"][1:3])

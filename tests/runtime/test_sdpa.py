@@ -6,6 +6,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torchs
 
 from fmhatune import scaled_dot_product_attention as ours
+from fmhatune.flash_attn import flash_attn_func
 from support.gradients import assert_gradients, leaves, loss_of
 
 pytestmark = pytest.mark.usefixtures("plain_kernels")
@@ -96,3 +97,11 @@ def test_keys_that_no_query_sees_get_no_gradient(emulated_card):
     by_head = [each.transpose(1, 2) for each in inputs]
     expected = torchs(*(each.double() for each in by_head), is_causal=True)
     assert_gradients(loss_of(ours(*by_head, is_causal=True)), loss_of(expected), inputs)
+
+
+def test_the_drop_in_functions_compile_as_one_graph():
+    def model(q, k):
+        o = ours(q, k, k, is_causal=True, enable_gqa=True).transpose(1, 2)
+        return flash_attn_func(o, o, o, window_size=(2, -1), softcap=3.0)
+
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(Q, K), model(Q, K))

@@ -199,3 +199,11 @@ def test_flash_attention_3_gets_its_own_keywords(monkeypatch, features):
     problem = replace(SMALL, **features)
     verdict = PreparedCase(Case("the problem", problem, zeroed=True), CPU).run(peer_for("fa3", None, problem))
     assert (verdict.status, verdict.detail) == ("ok", None)
+
+
+@pytest.mark.parametrize(("second_error", "as_a_peer"), [(1e-3, "ok"), (0.1, "wrong")])
+def test_a_peer_must_be_right_twice_but_its_bits_may_differ(second_error, as_a_peer):
+    case, errors = Case("the problem", SMALL), itertools.cycle([0, second_error])
+    kernel = FunctionKernel(lambda q, k, v: functions.plain(q, k, v.float() * (1 + next(errors)), causal=True), case)
+    assert PreparedCase(case, CPU).run(kernel).detail.endswith("two runs on the same inputs differ")
+    assert PreparedCase(case, CPU).run(kernel, peer=True).status == as_a_peer

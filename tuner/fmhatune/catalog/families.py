@@ -117,7 +117,7 @@ def _for_each_arch(path: Path, launchers: Sequence[Launcher]) -> list[LauncherFa
 @cache
 def _families_in(path: Path) -> tuple[Family, ...]:
     module = module_of(path)
-    loaded = getattr(module, "FAMILIES", None) or (getattr(module, "FAMILY", None),)
+    loaded: Any = getattr(module, "FAMILIES", None) or (getattr(module, "FAMILY", None),)
     several = isinstance(loaded, tuple | list)
     if several and all(isinstance(each, Launcher) for each in loaded):
         loaded = _for_each_arch(path, loaded)

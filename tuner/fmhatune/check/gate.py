@@ -84,7 +84,7 @@ class PreparedCase:
             self._inputs[name].bits.copy_(self._pristine[name])
         return changed
 
-    def _judge(self, kernel: Kernel) -> Verdict:
+    def _judge(self, kernel: Kernel, same_bits: bool) -> Verdict:
         updated = self._run(kernel)
         wanted = [each.name for each in with_role(kernel.signature, "output") if is_wanted(each, self.call)]
         outputs = {name: self._outputs[name].tensor for name in wanted}
@@ -95,17 +95,20 @@ class PreparedCase:
             if name not in wanted and not output.is_blank():
                 return replace(verdict, status="wrong", detail=f"it wrote {name.upper()}, which was not asked for")
         first = {name: output.bits.clone() for name, output in self._outputs.items()}
-        self._run(kernel)
-        if not self._same_bits:
-            return self._checks.compare(outputs, self._right_answer)
+        updated = self._run(kernel)
+        if not same_bits:
+            return self._checks.compare(outputs | updated, self._right_answer)
         if not all(torch.equal(first[name], output.bits) for name, output in self._outputs.items()):
             return replace(verdict, status="wrong", detail="two runs on the same inputs differ")
         return verdict
 
-    def run(self, kernel: Kernel) -> Verdict:
-        """Runs the kernel on this case twice, and judges the outputs that its signature has."""
+    def run(self, kernel: Kernel, peer: bool = False) -> Verdict:
+        """Runs the kernel on this case twice, and judges the outputs that its signature has.
+
+        A `peer` must be right both times, but need not give the same bits unless the problem asks for that.
+        """
         try:
-            verdict = self._judge(kernel)
+            verdict = self._judge(kernel, self.case.problem.deterministic if peer else self._same_bits)
         except Fault as fault:
             verdict = Verdict(fault.status, None, str(fault))
         return verdict if verdict.status == "ok" else replace(verdict, detail=f"{self.case.name}: {verdict.detail}")

@@ -74,7 +74,7 @@ class GpuWorker:
         """
         kernel, first, script = self._kernel(contender), self._gate.cases[0], script_in(contender.folder)
         if contender.maker != OURS:
-            verdict = first.run(kernel)
+            verdict = first.run(kernel, peer=True)
         elif script:
             fit = partial(launcher_of(script).fitted, problem=self._problem)
             verdict = self._gate.judge_fitted(partial(kernel_of, script), fit)
@@ -92,7 +92,7 @@ class GpuWorker:
             graph = Replayed(function, first.call)
         except RuntimeError as error:
             return Verdict("crashed", None, f"it cannot be captured in a CUDA graph, to be timed: {_one_line(error)}")
-        replayed = first.run(graph)
+        replayed = first.run(graph, peer=True)
         return verdict if replayed.status == "ok" else replace(replayed, detail=f"in a CUDA graph, {replayed.detail}")
 
     def check_at_allocation_start(self, contender: Contender) -> Verdict:

@@ -120,9 +120,9 @@ def run_final(
     field: dict[Contender, Result | PeerResult] = {
         build.result().contender: entrant for build, entrant in zip(builds, entrants, strict=True)
     }
-    peers = [(name, partial(_built_in, context, problem, name)) for name in PEERS]
-    peers += [(peer.name, partial(peer.fetch, context.arch, problem)) for peer in context.own_peers]
-    field |= {contender: peer for peer, contender in filter(None, (_peer(context, problem, *each) for each in peers))}
+    peers = [_peer(context, problem, name, partial(_built_in, context, problem, name)) for name in PEERS]
+    peers += [_peer(context, problem, own.name, partial(own.fetch, context.arch, problem)) for own in context.own_peers]
+    field |= {contender: peer for peer, contender in filter(None, peers)}
     timings = _race(context, problem, field)
     ours = {contender: timing for contender, timing in timings.items() if isinstance(field[contender], Result)}
     winner = min(ours.values(), key=lambda timing: timing.time_us, default=None)

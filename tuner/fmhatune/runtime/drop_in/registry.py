@@ -108,7 +108,7 @@ class _Activation:
             for override in _OVERRIDES:
                 for key in override.keys if hasattr(torch.ops.aten, override.operator) else ():
                     kernel = partial(router.route, override, _torchs_kernel(override.operator, key))
-                    self._library.impl(override.operator, kernel, key, with_keyset=True)
+                    self._library.impl(override.operator, kernel, key, with_keyset=True)  # type: ignore[no-untyped-call]
 
     def remove(self) -> None:
         self._library = None

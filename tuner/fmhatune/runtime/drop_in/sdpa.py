@@ -81,8 +81,8 @@ def scaled_dot_product_attention(
         key, value = key[..., :seq, :], value[..., :seq, :]
     elif top_left and seq > seq_k:
         causal, window = False, (-1, seq - seq_k)  # Our masks align to the last key.
-    operands, leading = _in_four_dimensions([_autocast(each) for each in (query, key, value)], enable_gqa)
-    q, k, v, scale = padded(*operands, scale)
+    (q, k, v), leading = _in_four_dimensions([_autocast(each) for each in (query, key, value)], enable_gqa)
+    q, k, v, scale = padded(q, k, v, scale)
     out = None
     if query.is_contiguous() and not needs_gradients(q, k, v):  # As in torch, the output is then contiguous too.
         out = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2)
