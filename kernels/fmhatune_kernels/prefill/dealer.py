@@ -71,13 +71,19 @@ def _describe(dealing: Dealing, params: Params, queue: Int32, item: Int32) -> Wo
 
 
 @cute.jit
-def _claim(params: Params, queue: Int32) -> Int32:
-    """The number of this CTA's next item of a queue. It may be past the queue's end."""
+def claim_from_counter(params: Params, queue: Int32, taken: Int32) -> Int32:
+    """The queue's first item that no CTA has claimed."""
     item = Int32(0)
     if cute.arch.lane_idx() == 0:
         counter = params.table.header.iterator + COUNTERS + queue
         item = Int32(cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu"))
     return cute.arch.shuffle_sync(item, 0)
+
+
+def claim_in_turn(params: Params, queue: Int32, taken: Int32) -> Int32:
+    """An item by a fixed rule. The CTAs' order reverses at each round, and the two queues start from opposite ends."""
+    cta = cute.arch.block_idx()[0]
+    return taken * params.ctas + select((taken + queue) & 1 == 0, cta, params.ctas - 1 - cta)
 
 
 def _hand_over(
@@ -89,21 +95,22 @@ def _hand_over(
 
 
 @cute.jit
-def run_dealer(ring: cutlass.Constexpr, params: Params, load_q: cutlass.Constexpr) -> Int32:
+def run_dealer(ring: cutlass.Constexpr, params: Params, claim: cutlass.Constexpr, load_q: cutlass.Constexpr) -> Int32:
     """Deals the CTA's items, calls `load_q` with the work index of each, and returns their number.
 
-    It claims an item only when the last is near its end, so that items go to the CTAs that will be free first.
+    `claim` gives the number of the CTA's next item of a queue, of which it has taken so many. That may be past the
+    queue's end. It is called only when the last item is near its end, so that a counter serves the CTAs that are free.
     """
     starts_short = cute.arch.block_idx()[0] < params.short_ctas
     index = Int32(0)
     for turn in cutlass.range(2, unroll=1):
         queue = select(starts_short == (turn == 0), SHORT, LONG)
-        item, items = Int32(0), params.table.header[queue]
+        taken, item, items = Int32(0), Int32(0), params.table.header[queue]
         if items > 0:
-            item = _claim(params, queue)
+            item = claim(params, queue, taken)
         while item < items:
             _hand_over(ring, params, queue, item, index, load_q)
-            index += 1
-            item = _claim(params, queue)
+            index, taken = index + 1, taken + 1
+            item = claim(params, queue, taken)
     ring.publish(index, Work._make([Int32(0)] * WORK_WORDS))
     return index

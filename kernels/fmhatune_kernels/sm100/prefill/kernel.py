@@ -7,7 +7,7 @@ from cutlass import Int32, const_expr, cute
 
 from fmhatune_kernels.device.branches import for_each
 from fmhatune_kernels.device.ptx import wait_for_earlier_launches
-from fmhatune_kernels.prefill.dealer import run_dealer
+from fmhatune_kernels.prefill.dealer import claim_from_counter, claim_in_turn, run_dealer
 from fmhatune_kernels.prefill.gather import Tile, finish_gathers
 from fmhatune_kernels.prefill.launches import generate_launches
 from fmhatune_kernels.prefill.loads import KvLoader, KvSources, arrive, prefetch_q, run_load_warp, start_q
@@ -48,7 +48,8 @@ def _load_q(cta: PrefillCta, index: Int32) -> None:
 
 
 def _run_dealer_warp(cta: PrefillCta) -> None:
-    items = run_dealer(cta.ring, cta.params, partial(_load_q, cta))
+    claim = claim_from_counter if cta.plan.from_counter else claim_in_turn
+    items = run_dealer(cta.ring, cta.params, claim, partial(_load_q, cta))
     for q_stage in range(cta.plan.q_stages):
         cta.pipeline("Q", q_stage).producer_tail(items)
 

@@ -31,6 +31,7 @@ KNOBS = (
     _FORWARD_KNOBS["p_parts"],
     replace(_FORWARD_KNOBS["poly_percent"], values=(0, 18, 30)),
     *DEALING_KNOBS,
+    Knob("claim", ("turn", "counter"), "CTAs take items in turn, or from a counter when they are free", fine=True),
 )
 # The forward kernel's other knobs. The softmax leaves the dealer and the gathers registers enough.
 _FIXED: dict[str, Any] = {
@@ -47,6 +48,7 @@ _FIXED: dict[str, Any] = {
 @dataclass(frozen=True)
 class PrefillPlan(Plan):
     dealing: Dealing
+    from_counter: bool
 
     @cached_property
     def smem(self) -> tuple[Region, ...]:
@@ -61,13 +63,13 @@ def make_plan(spec: Spec, knobs: family.Config) -> PrefillPlan:
     layout = f"{values['tile_m'] // ROWS}wg_correction"
     config = forward.Config(thread_layout=layout, p_buffers=values["s_buffers"], **own, **_FIXED)
     dealing = Dealing(spec, config.tile_m, config.tile_n, values["splits"], values["decode_percent"])
-    plan = PrefillPlan(spec, config, dealing)
+    plan = PrefillPlan(spec, config, dealing, from_counter=values["claim"] == "counter")
     check_plan(plan)
     return plan
 
 
 def default_config(spec: Spec) -> family.Config:
-    """The forward kernel's for a packed batch."""
+    """The forward kernel's for a packed batch. CTAs take turns, since the timing model cannot follow a counter."""
     packed = forward_default(replace(spec, varlen=True))
     shared = {knob.name: packed[knob.name] for knob in KNOBS if knob.name in packed}
-    return {GENERATOR: NAME, **shared, **DEALING_DEFAULTS}
+    return {GENERATOR: NAME, **shared, **DEALING_DEFAULTS, "claim": "turn"}

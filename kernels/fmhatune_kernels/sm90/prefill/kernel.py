@@ -7,7 +7,7 @@ from cutlass import Int32, cute
 
 from fmhatune_kernels.device.branches import for_each, when
 from fmhatune_kernels.device.ptx import wait_for_earlier_launches
-from fmhatune_kernels.prefill.dealer import run_dealer
+from fmhatune_kernels.prefill.dealer import claim_from_counter, run_dealer
 from fmhatune_kernels.prefill.gather import Tile, finish_gathers
 from fmhatune_kernels.prefill.launches import generate_launches
 from fmhatune_kernels.prefill.loads import KvLoader, KvSources, arrive, prefetch_q, run_load_warp, start_q
@@ -78,7 +78,7 @@ def _run_warp_roles(cta: PrefillCta, sources: KvSources) -> None:
         elif warp == 1:
             _load_v(cta, sources)
         elif warp == 2:
-            run_dealer(cta.ring, cta.params, partial(_load_q, cta))
+            run_dealer(cta.ring, cta.params, claim_from_counter, partial(_load_q, cta))
     else:
         cute.arch.setmaxregister_increase(plan.consumer_registers)
         run_consumer(cta, (warp >> 2) - 1)
