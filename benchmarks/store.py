@@ -71,8 +71,13 @@ def cost(*words: object, repeats: int = 1) -> Cost:
     return Cost(*map(min, zip(*costs, strict=True)))
 
 
-def route_ms(db: Path) -> tuple[float, float]:
-    """Medians over loopback: just after a write, and with nothing new."""
+def cpu_seconds_of(pid: int) -> float:
+    """The time that a running process's threads have spent on a core."""
+    return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def route_ms(db: Path) -> list[str]:
+    """Medians over loopback, with the server's CPU time: just after a write, and with nothing new."""
     command = [sys.executable, "-m", "fmhatune", "serve", "--port", "0", "--db", str(db)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -81,13 +86,14 @@ def route_ms(db: Path) -> tuple[float, float]:
             for number in range(40):
                 if number % 2 == 0:
                     add_one(Store(db))
-                start = time.monotonic()
+                spent, start = cpu_seconds_of(server.pid), time.monotonic()
                 connection.request("GET", "/api/best?hd=64&seq=4096")
                 assert json.load(connection.getresponse())["status"] == "ok"
-                times.append((time.monotonic() - start) * 1000)
+                times.append((time.monotonic() - start, cpu_seconds_of(server.pid) - spent))
         finally:
             server.terminate()
-    return statistics.median(times[0::2]), statistics.median(times[1::2])
+    medians = (map(statistics.median, zip(*some, strict=True)) for some in (times[0::2], times[1::2]))
+    return [f"{wall * 1000:.0f} ms wall, {cpu * 1000:.0f} ms CPU" for wall, cpu in medians]
 
 
 def commands() -> None:
@@ -100,7 +106,7 @@ def commands() -> None:
             print(f"  tune export: {cost('export', '--db', db, '--out', Path(folder, 'table.json'))} (target: 5)")
             report = cost("report", "--db", db, "--out", out := Path(folder, "report.html"))
             print(f"  tune report: {report}, {out.stat().st_size / 1e6:.1f} MB (target: 10 and 20)")
-            print("  /api/best: {:.0f} ms after a write, {:.0f} ms otherwise (target: 50)".format(*route_ms(db)))
+            print("  /api/best: {} after a write; {} otherwise (target: 50)".format(*route_ms(db)))
 
 
 def space_memory() -> None:

@@ -41,7 +41,8 @@ def _lead(scale: Scale, peer: PeerResult) -> Fact:
     notes = [f"95% interval {low:.3f} to {high:.3f}"] if peer.interval else []
     notes.append(f"It reaches {scale.rate(peer.time_us):.1f} {scale.unit}")
     share = scale.ceiling and scale.rate(peer.time_us) / scale.ceiling.rate
-    ratio = f"{peer.speedup:.2f}\N{MULTIPLICATION SIGN}"
+    digits = 3 if round(peer.speedup, 2) == 1 else 2
+    ratio = f"{peer.speedup:.{digits}f}\N{MULTIPLICATION SIGN}"
     return Fact(f"{standing} {names.peer_name(peer.name)}", ratio, "its speed", tuple(notes), share)
 
 

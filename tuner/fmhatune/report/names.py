@@ -76,6 +76,8 @@ def _value(problem: Problem, part: str) -> Any:
 def _word(part: str, value: Any) -> str:
     if part == "causal":
         return "causal" if value else "none"
+    if part == "kv_dtype" and value is None:
+        return "as Q"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, tuple):

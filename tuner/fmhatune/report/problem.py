@@ -27,7 +27,7 @@ _HOW_TIMED = (
 _TERMS = {
     "95% interval": "Only a final race has enough rounds for an interval.",
     "of the best": "Its speed as a share of the winner's.",
-    "from": "Where the speed comes from. Tied means that the final race could not tell it from the winner.",
+    "from": "Where the speed comes from. Tied means that the final race did not show it 0.5% slower than the winner.",
 }
 
 
