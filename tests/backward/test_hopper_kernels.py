@@ -12,7 +12,7 @@ from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.operations.backward.cases import hard_cases
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Problem, Spec
-from support.backward_samples import FEW, more
+from support.backward_samples import FEW, OTHER_PATHS, more
 from support.random_cases import random_case
 from support.samples import name
 
@@ -29,7 +29,9 @@ def assert_passes(compiler, variant, seeds):
 
 
 @pytest.mark.dsl
-@pytest.mark.parametrize("variant", FEW, ids=name)
+@pytest.mark.parametrize(
+    "variant", [*FEW, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_PATHS)], ids=name
+)
 def test_each_path_passes_hard_and_random_cases_and_spills_nothing(compiler, variant):
     assert assert_passes(compiler, variant, range(2)).resources.spill_bytes == 0
 
@@ -53,6 +55,23 @@ def test_a_deterministic_kernel_never_adds_to_dq():
     spec = Spec(64, "bf16", True, backward=True, deterministic=True)
     with pytest.raises(Illegal, match="deterministic"):
         FAMILY.plan(spec, FEW[0].config)
+
+
+def test_ping_pong_needs_two_stages_of_do():
+    spec, grid = Spec(128, "bf16", True, backward=True), {"schedule": "grid"}
+    through_smem = {"tile_m": 80, "dq_transposed": True, "p_path": "smem", "thread_layout": "2wg", "dq_path": "tma"}
+    config = {**FAMILY.default(spec), **grid, **through_smem}
+    assert FAMILY.plan(spec, config).passes[-1].stages.streamed_value == 1
+    with pytest.raises(Illegal, match="the dO of two steps"):
+        FAMILY.plan(spec, {**config, "thread_layout": "2wg_pingpong"})
+
+
+def test_dq_gets_a_pass_of_its_own_where_wide_heads_see_few_keys():
+    def dq_path(hd, seq, **features):
+        return FAMILY.suggest(Problem.of(hd, seq, causal=True, backward=True, **features))["dq_path"]
+
+    assert dq_path(128, 1024) == dq_path(128, 8192, window=(128, 0)) == "pass"
+    assert "pass" not in (dq_path(128, 4096), dq_path(64, 1024))
 
 
 def test_heads_get_work_tiles_of_their_own_only_where_sms_would_idle():

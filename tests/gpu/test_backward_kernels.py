@@ -11,14 +11,20 @@ from fmhatune.launch.on_gpu import GpuKernel
 from fmhatune.operations.backward.cases import hard_cases
 from fmhatune.operations.forward.cases import problem_for
 from fmhatune.operations.operation import Case
-from support.backward_samples import FEW, more
+from support.backward_samples import FEW, OTHER_PATHS, more
 from support.random_cases import random_case
 from support.samples import name
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("variant", FEW + more() if machine.gpu_arch() == "sm90" else [], ids=name)
+def variants():
+    if machine.gpu_arch() != "sm90":
+        return []
+    return [*FEW, *OTHER_PATHS, *(pytest.param(each, marks=pytest.mark.slow) for each in more())]
+
+
+@pytest.mark.parametrize("variant", variants(), ids=name)
 def test_hard_and_random_cases(provider, variant):
     spec, artifact = variant.spec, provider.fetch(variant)
     assert artifact.error is None

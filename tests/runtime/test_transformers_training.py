@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 from support.llamas import SMALL, assert_as_good, models, tokens  # noqa: E402
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
 def test_packed_documents(training_place, compiled):
     fmhatune.register_transformers(training_place.table)
     ids = tokens(training_place.device, 60)

@@ -16,11 +16,13 @@ def backward(hd, dtype="bf16", causal=True, knobs=(), **features):
 _BY_HEAD = {"heads": "one"}
 _THROUGH_SMEM = {"thread_layout": "2wg", "dq_path": "tma", "tile_m": 64, "p_path": "smem", "ds_path": "smem"}
 
-# The tests of autograd compile the first three as well.
+# The tests of autograd compile these as well.
 FEW = [
     backward(64),
     backward(64, varlen=True, knobs=_BY_HEAD),
     backward(64, deterministic=True, sinks=True, knobs=_BY_HEAD),
+]
+OTHER_PATHS = [
     backward(128, causal=False),
     backward(40, "fp16", False, _THROUGH_SMEM, window=True, softcap=True, hd_v=88),
     backward(256),
@@ -38,4 +40,8 @@ def more():
         backward(72, "fp16", False, deterministic=True, **everything),
     ]
     specs = [Spec(128, "fp16", True, backward=True), Spec(24, "bf16", False, window=True, backward=True)]
-    return [each for each in defaults if each not in FEW] + features + covering("sm90", specs, generator="backward")
+    return (
+        [each for each in defaults if each not in FEW + OTHER_PATHS]
+        + features
+        + covering("sm90", specs, generator="backward")
+    )

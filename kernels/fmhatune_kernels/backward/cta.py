@@ -46,6 +46,9 @@ class Step(NamedTuple):
     is_last: Any  # of its work tile
 
 
+StepAction = Callable[[Step], None]
+
+
 def resident_and_streamed(plan: Any, seqlens: SeqlenInfo) -> tuple[Sequences, Sequences]:
     return (seqlens.keys, seqlens.queries) if plan.over_keys else (seqlens.queries, seqlens.keys)
 
@@ -74,11 +77,11 @@ class BaseCta:
         plan, params, seqlens = self.plan, self.params, self.params.seqlens
         at, downwards = make_scheduler(plan, params).work_tile(work_index), None
         if plan.balanced:
-            # A long work tile starts at the far end from the diagonal, and a short one at the diagonal. CTAs that take
-            # a long one and then a short one are then all at the same two streamed tiles, which stay in the L2.
+            # A CTA goes from the far end towards the diagonal, and with its next work tile back again. A CTA that turns
+            # early has a longer way back, so all are at the same two streamed tiles, which stay in the L2.
             last_start = (params.scheduler.tiles_per_head - 1) * plan.resident_rows
-            is_long = at.row >= last_start - at.row
-            downwards = is_long if plan.over_keys else ~is_long
+            inwards = (work_index & 1) == 0 if plan.persistent else at.row >= last_start - at.row
+            downwards = inwards if plan.over_keys else ~inwards
             if plan.over_keys:  # The longest are the first keys, and the scheduler takes them to be the last.
                 at = at._replace(row=last_start - at.row)
         right = seqlens.window_right if plan.spec.window else 0 if plan.spec.causal else None
@@ -112,19 +115,22 @@ class BaseCta:
             take(Int32(0))
         return counts[0], counts[1]
 
-    def for_each_step(self, work: Work, first_step: Int32, action: Callable[[Step], None]) -> None:
+    def for_each_step(self, work: Work, first_step: Int32, action: StepAction, first: StepAction | None = None) -> None:
+        """Calls `action` with each step. Any `first` takes its place for the first step, which must then exist."""
         place = cute.make_rmem_tensor(2, Int32)  # the streamed tile, and the head's place in its group
         place[0], place[1] = work.first_tile, Int32(0)
         first_q_tile, end = self.q_tiles.first_number(work.at.batch, work.first_head), first_step + work.steps
 
-        def take(number: Int32) -> None:
+        def take(number: Int32, action: StepAction = action) -> None:
             tile, member = place[0], place[1]
             q_tile = first_q_tile + member * self.q_tiles.per_head + tile
             action(Step(number, tile, work.first_head + member, q_tile, is_last=number == end - 1))
             wraps = Int32(member + 1 == work.heads)
             place[0], place[1] = tile + wraps * work.direction, (member + 1) * (1 - wraps)
 
-        for_each(first_step, end, take)
+        if first:
+            take(first_step, first)
+        for_each(first_step + 1 if first else first_step, end, take)
 
     def pointer(self, region: str, element: Any) -> cute.Pointer:
         return cute.recast_ptr(self.smem + self.plan.smem_offsets[region], dtype=element)

@@ -35,6 +35,9 @@ def _params(plan: Any, tile_layout: TileLayout, given: Given, ctas: Int32) -> Pa
     # The scheduler takes the work tiles from `q`, and from `k` the heads that they share.
     sides = given._replace(q=dk) if plan.over_keys else given
     pair_among = ctas if plan.balanced and plan.persistent else None
+    scheduler = make_scheduler_params(plan.spec, sides, resident, plan.resident_rows, pair_among)
+    if plan.adds_to_dq:  # A head's accumulator takes as much of the L2 as its streamed tensors do.
+        scheduler = scheduler._replace(heads_in_l2=(scheduler.heads_in_l2 + 1) // 2)
     return Params(
         *(
             _tma_tensor(plan, tile_layout, region, tensor)
@@ -50,7 +53,7 @@ def _params(plan: Any, tile_layout: TileLayout, given: Given, ctas: Int32) -> Pa
         seqlens=seqlens,
         heads=Int32(given.q.shape[2]),
         group=Int32(given.q.shape[2] // given.k.shape[2]),
-        scheduler=make_scheduler_params(plan.spec, sides, resident, plan.resident_rows, pair_among),
+        scheduler=scheduler,
     )
 
 

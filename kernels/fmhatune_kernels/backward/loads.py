@@ -18,6 +18,12 @@ def tail_loader_of(cta: Any, warp: int) -> Any:
     return VTailLoader.create(cta.tail_barrier(warp)) if cta.plan.spec.varlen else None
 
 
+def prefetch_tile(cta: Any, region: str, sequences: Sequences, at: Coord) -> None:
+    """Has TMA bring the tile that starts at `at` into the L2."""
+    tensor = getattr(cta.params, region)
+    cute.prefetch(tensor.atom, tensor.partition(sequences.for_tma_load(at), cta.tiles(region))[1])
+
+
 def load_tile(cta: Any, region: str, item: Int32, sequences: Sequences, at: Coord, tail_loader: Any) -> None:
     """Fills a stage, which the caller has acquired, with the tile that starts at `at`."""
     tensor, pipeline, tiles = getattr(cta.params, region), cta.pipeline(region), cta.tiles(region)
@@ -55,8 +61,7 @@ def run_resident_warp(cta: Any) -> Int32:
         for region in regions:
             # An only stage is released just before it is needed again: too late for a trip to device memory.
             if plan.persistent and cta.pipeline(region).stages == 1:
-                tensor = getattr(cta.params, region)
-                cute.prefetch(tensor.atom, tensor.partition(resident.for_tma_load(at), cta.tiles(region))[1])
+                prefetch_tile(cta, region, resident, at)
         for region in regions:
             cta.pipeline(region).producer_acquire(item)
             load_tile(cta, region, item, resident, at, tail_loader)

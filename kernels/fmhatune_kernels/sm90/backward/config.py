@@ -13,7 +13,11 @@ KNOBS = (
     Knob("tile_m", _TILES, "Queries of a step, in a pass over keys"),
     Knob("thread_layout", tuple(LAYOUTS), "Consumer warpgroups, with 64 keys each, and whether they run in ping-pong"),
     Knob("stages", (2, 3, 4), "Stages of the streamed tiles' pipelines"),
-    Knob("dq_path", ("tma", "red", "pass"), "Add up dQ by TMA, or by atomics from registers, or in a pass of its own"),
+    Knob(
+        "dq_path",
+        ("tma", "tma_late", "red", "pass"),
+        "Add up dQ by TMA, in the ping-pong slot or after it, or by atomics from registers, or in a pass of its own",
+    ),
     Knob("dq_transposed", (False, True), "Compute dQ as K' dS', which frees tile_m from being a multiple of 64"),
     Knob("dq_tile_n", (0, *_TILES), "Keys of a step in dQ's own pass. 0 if it has none"),
     Knob("dv_pass", (False, True), "Compute dV in a pass of its own, where it does not fit the registers beside dK"),

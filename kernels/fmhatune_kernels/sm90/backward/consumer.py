@@ -15,6 +15,7 @@ from fmhatune_kernels.backward.q_tiles import run_of, vector_at
 from fmhatune_kernels.backward.work import Work
 from fmhatune_kernels.device.branches import when
 from fmhatune_kernels.device.pipeline import Pipeline
+from fmhatune_kernels.device.ptx import ptx
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.sm90 import epilogue, fragments
 from fmhatune_kernels.sm90.backward.cta import Cta, ds_buffer
@@ -25,6 +26,8 @@ from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP
 _ROWS = 2  # of S that a thread holds
 _OWN_BARRIER = 1  # the first of a named barrier for each consumer. Barrier 0 is the whole CTA's.
 FIRST_FREE_BARRIER = 4
+
+RowValues = Callable[[int, int], Float32]
 
 
 def sync_consumer(warp: Int32) -> None:
@@ -37,9 +40,9 @@ def _own_rows(cta: Cta, region: str, warp: Int32) -> cute.Tensor:
     return cute.local_tile(tiles, (MMA_ROWS, cute.size(tiles, mode=[1])), (warp >> 2, 0, None))
 
 
-def _release(pipeline: Pipeline, step: Step) -> None:
+def _release(pipeline: Pipeline, step_number: Int32) -> None:
     cute.arch.sync_warp()  # Every lane may have loaded its LSE or delta from the stage.
-    pipeline.consumer_release(step.number)
+    pipeline.consumer_release(step_number)
 
 
 class Scores:
@@ -79,28 +82,31 @@ class Gradient:
             self._store = FactorStore(plan, cta.pointer(factor, Int32), warp)
             self._factor_smem = _own_rows(cta, factor, warp)
 
-    def _buffer(self, step: Step) -> Any:
-        return ds_buffer(step.number) if self._feeds_dq else 0
+    def _buffer(self, step_number: Int32) -> Any:
+        return ds_buffer(step_number) if self._feeds_dq else 0
 
     def publish_factor(self, step: Step) -> None:
         """Finishes P or dS in its registers, and copies it to shared memory if a GEMM reads it there."""
         pin(self.factor)
         if self._path == "smem" or self._feeds_dq:
-            self._store.store(self.factor, self._buffer(step))
+            self._store.store(self.factor, self._buffer(step.number))
 
-    def issue(self, step: Step) -> None:
+    def issue(self, step_number: Int32) -> None:
         if self._path == "smem":
             sync_consumer(self._warp)
-            a = fragments.smem_operand_a(self._mma, self._factor_smem)[None, None, None, self._buffer(step)]
+            a = fragments.smem_operand_a(self._mma, self._factor_smem)[None, None, None, self._buffer(step_number)]
         else:
             a = fragments.as_operand(self.factor)
-        b = self._b[None, None, None, self._streamed.stage(step.number)]
+        b = self._b[None, None, None, self._streamed.stage(step_number)]
         fragments.issue_gemm(self._mma, self.values, a, b, accumulate=Boolean(True))
 
-    def complete(self, step: Step, later_gemms: int) -> None:
+    def complete(self, step_number: Int32, later_gemms: int) -> None:
         """Waits for the GEMM, after which so many others were issued, and releases its streamed tile."""
         wait_group(later_gemms)
-        _release(self._streamed, step)
+        self.release(step_number)
+
+    def release(self, step_number: Int32) -> None:
+        _release(self._streamed, step_number)
 
 
 class Consumer:
@@ -142,17 +148,23 @@ class Consumer:
         if self.dp:
             self.dp.issue(item, step)
 
-    def make_factors(self, work: Work, step: Step) -> None:
-        """Turns S and dP into P and dS as they complete. A streamed tile that no gradient's GEMM reads is released."""
+    def make_factors(self, work: Work, step: Step, meanwhile: Callable[[], None] | None = None) -> None:
+        """Turns S and dP into P and dS as they complete. A streamed tile that no gradient's GEMM reads is released.
+
+        `meanwhile` is called while S is still under way.
+        """
+        lse_log2 = self._row_values("lse_log2", self.s, step, early_pairs=self.plan.early_pairs)
+        if meanwhile:
+            meanwhile()
         wait_group(1 if self.dp else 0)
         self.cta.params.scaling.apply_softcap(self.s.values)
         self._mask(work, step)
-        self._exponentiate(step)
+        self._exponentiate(lse_log2)
         if self.dp:
             wait_group(0)
             self._compute_ds(step)
         if len(self.gradients) == 1:
-            _release((self.dp or self.s).streamed, step)
+            _release((self.dp or self.s).streamed, step.number)
         for gradient in self.gradients:
             gradient.publish_factor(step)
 
@@ -168,17 +180,24 @@ class Consumer:
                 row = cutlass.min(self._first_row(work) + row_of(index), work.band.rows - 1)
                 values[index] = cute.make_tensor(run + row, 1)[0]
 
-    def _row_values(self, name: str, scores: Scores, step: Step) -> Callable[[int, int], Float32]:
-        """The LSE or delta that goes with each (row, column) of the thread's S. Over keys, a query is a column."""
+    def _row_values(self, name: str, scores: Scores, step: Step, early_pairs: int = 0) -> RowValues:
+        """The LSE or delta that goes with each (row, column) of the thread's S. Over keys, a query is a column.
+
+        A load from shared memory waits long behind the GEMMs' operands, so `early_pairs` of columns are loaded at once.
+        The others are loaded where they are first used, since they would take more registers than there are.
+        """
         if not self.plan.over_keys:
             return lambda row, column: self._of_rows[name][row]
         rows = self.plan.streamed_rows
         address = self._first_pair + scores.streamed.stage(step.number) * (rows * FLOAT_BYTES)
-        pairs = cute.make_ptr(
-            Float32, address + self.plan.smem_offsets[name], cutlass.AddressSpace.smem, assumed_align=8
-        )
-        # Each is loaded where it is first used. All at once, they would take more registers than there are.
-        pair = cache(lambda index: vector_at(pairs, 4 * index, 2).load())
+
+        @cache
+        def pair(index: int) -> list[Float32]:
+            offset = self.plan.smem_offsets[name] + 8 * FLOAT_BYTES * index
+            return ptx(f"ld.volatile.shared.v2.f32 {{$0, $1}}, [$2+{offset}];", [Float32, Float32], address)
+
+        for index in range(early_pairs):
+            pair(index)
         return lambda row, column: pair(column // 2)[column % 2]
 
     def _mask(self, work: Work, step: Step) -> None:
@@ -209,10 +228,9 @@ class Consumer:
 
         when(cut, apply)
 
-    def _exponentiate(self, step: Step) -> None:
+    def _exponentiate(self, lse_log2: RowValues) -> None:
         """Turns S into P. Under a soft cap, P is rounded for dV at once, and S becomes P times the cap's slope."""
         scores, scaling = by_rows(self.s.values), self.cta.params.scaling
-        lse_log2 = self._row_values("lse_log2", self.s, step)
         p = cute.make_rmem_tensor_like(self.s.values)
         for column in range(cute.size(scores, mode=[1])):
             for row in range(_ROWS):

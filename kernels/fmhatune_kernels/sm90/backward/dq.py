@@ -61,7 +61,7 @@ class DqAdder:
     def __init__(self, cta: Cta, warp: Int32) -> None:
         """`warp` counts the warps of both consumers."""
         plan, (rows, columns) = cta.plan, _gemm_shape(cta.plan)
-        self._cta, self._warp, self._by_tma = cta, warp, plan.config.dq_path == "tma"
+        self._cta, self._warp, self._by_tma = cta, warp, plan.dq_by_tma
         self._mma = make_mma(plan, columns, "smem", OperandMajorMode.MN, OperandMajorMode.MN)
         self._values = fragments.accumulator(self._mma, rows, columns)
         self._warp_floats = cute.size(self._values) * _LANES

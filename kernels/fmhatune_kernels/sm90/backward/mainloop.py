@@ -18,11 +18,11 @@ from fmhatune_kernels.sm90.plan import WARPGROUP
 def _accumulate(consumer: Consumer, item: Int32, step: Step) -> None:
     """The second batch of a pass that does not add to dQ."""
     for gradient in consumer.gradients:
-        gradient.issue(step)
+        gradient.issue(step.number)
     for scores in filter(None, (consumer.s, consumer.dp)):
         scores.release_resident_after(item, step)
     for issued, gradient in enumerate(consumer.gradients, 1):
-        gradient.complete(step, later_gemms=len(consumer.gradients) - issued)
+        gradient.complete(step.number, later_gemms=len(consumer.gradients) - issued)
 
 
 def _ds_barrier(warpgroup: Int32, step: Step) -> dict[str, Int32 | int]:
@@ -38,18 +38,18 @@ def _accumulate_with_dq(consumer: Consumer, dq: DqAdder, item: Int32, step: Step
     """The second batch: dV while the other consumer finishes its dS, then dQ, and dK while dQ leaves."""
     cute.arch.barrier_arrive(**_ds_barrier(1 - consumer.warpgroup, step))
     if consumer.dv:
-        consumer.dv.issue(step)
+        consumer.dv.issue(step.number)
     cute.arch.barrier(**_ds_barrier(consumer.warpgroup, step))
     dq.issue(step.number, item)
-    consumer.score_gradient.issue(step)
+    consumer.score_gradient.issue(step.number)
     consumer.dp.release_resident_after(item, step)
     if consumer.dv:
-        consumer.dv.complete(step, later_gemms=2)
+        consumer.dv.complete(step.number, later_gemms=2)
     wait_group(1)
     dq.store(step.q_tile)
     dq.send(step.q_tile)
     consumer.s.release_resident_after(item, step)
-    consumer.score_gradient.complete(step, later_gemms=0)
+    consumer.score_gradient.complete(step.number, later_gemms=0)
 
 
 def run_freely(consumer: Consumer) -> None:

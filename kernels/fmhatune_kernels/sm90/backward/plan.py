@@ -22,6 +22,7 @@ from fmhatune_kernels.sm90.plan import (
 )
 
 DS_BUFFERS = 2  # in a pass that adds to dQ, where each consumer reads the other's dS
+_MOST_EARLY_PAIRS = 8
 _WIDEST_GEMM_OF_THREE = 192  # columns. ptxas holds each instruction to the 128 registers of a thread at launch.
 
 
@@ -70,6 +71,10 @@ class Pass(BasePass):
         return self.config.tile_m, self.hd // 2
 
     @property
+    def dq_by_tma(self) -> bool:
+        return self.adds_to_dq and self.config.dq_path in ("tma", "tma_late")
+
+    @property
     def p_in_smem(self) -> bool:
         return self.has_dv and self.config.p_path == "smem"
 
@@ -90,7 +95,7 @@ class Pass(BasePass):
             "streamed_value": stages.streamed_value * streamed * self.hd_v,
             "ds": scores * (DS_BUFFERS if self.adds_to_dq else self.ds_in_smem),
             "p": scores * self.p_in_smem,
-            "dq": self.streamed_rows * self.hd * FLOAT_BYTES * (self.adds_to_dq and self.config.dq_path == "tma"),
+            "dq": self.streamed_rows * self.hd * FLOAT_BYTES * self.dq_by_tma,
             "lse_log2": stages.streamed_score * row_values,
             "delta": stages.streamed_value * row_values,
             "barriers": 8 * (2 * sum(stages) + 2),  # Two for each stage, and one for each producer warp's tail.
@@ -138,6 +143,11 @@ class Pass(BasePass):
         dq = self.streamed_rows * self.hd // (2 * WARPGROUP) * self.adds_to_dq
         return accumulators + max(tile * (1 + self.needs_ds) + early_p, operands + dq) + WORKING_REGISTERS
 
+    @property
+    def early_pairs(self) -> int:
+        """How many pairs of a step's LSE a thread has the registers to load before S is there."""
+        return min(self.streamed_rows // 8, (self.consumer_registers - self.needed_registers) // 2, _MOST_EARLY_PAIRS)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -166,14 +176,16 @@ class Plan:
 
 def _check_dq(spec: Spec, config: Config) -> None:
     own_pass = config.dq_path == "pass"
+    if spec.deterministic and not own_pass:
+        raise Illegal("deterministic: CTAs add to dQ in any order", "needs dq_path pass")
     if own_pass != (config.dq_tile_n > 0) or (own_pass and config.dq_transposed):
         raise Illegal("dQ: dq_tile_n is for its own pass, and dq_transposed for the other paths", config.dq_path)
     if own_pass and LAYOUTS[config.thread_layout][1]:
-        raise Illegal("ping-pong: it is for a pass that adds to dQ", "needs dq_path tma or red")
+        raise Illegal("ping-pong: it is for a pass that adds to dQ", "needs another dq_path")
     if own_pass:
         return
-    if spec.deterministic:
-        raise Illegal("deterministic: CTAs add to dQ in any order", "needs dq_path pass")
+    if config.dq_path == "tma_late" and not LAYOUTS[config.thread_layout][1]:
+        raise Illegal("dQ: tma_late is for ping-pong", config.thread_layout)
     if LAYOUTS[config.thread_layout][0] != 2:
         raise Illegal("dQ: a step's part is shared by two warpgroups", config.thread_layout)
     name, rows = ("the padded hd", _padded(spec.hd) // 2) if config.dq_transposed else ("tile_m", config.tile_m)
@@ -192,6 +204,8 @@ def _check_resources(each: Pass) -> None:
         raise Illegal("registers: a GEMM is too wide for three warpgroups", f"{max(each.hd, each.hd_v)} columns")
     if each.pingpong and each.persistent and each.stages.resident_score == 1:
         raise Illegal("shared memory: ping-pong reads a work tile's K during the next", f"{which} has room for one")
+    if each.pingpong and each.has_dv and each.stages.streamed_value == 1:
+        raise Illegal("shared memory: ping-pong reads the dO of two steps at once", f"{which} has room for one")
     if each.smem_bytes > SMEM_PER_CTA:
         raise Illegal(
             "shared memory: the tiles do not fit a CTA", f"{which} needs {each.smem_bytes} of {SMEM_PER_CTA} bytes"

@@ -4,12 +4,14 @@ from cutlass import Float32, Int32, cute
 
 from fmhatune_kernels.backward import bulk
 from fmhatune_kernels.backward.cta import Step, resident_and_streamed
-from fmhatune_kernels.backward.loads import STREAMING_WARP, load_tile, tail_loader_of
+from fmhatune_kernels.backward.loads import STREAMING_WARP, load_tile, prefetch_tile, tail_loader_of
 from fmhatune_kernels.backward.passes import FLOAT_BYTES
 from fmhatune_kernels.backward.q_tiles import run_of
 from fmhatune_kernels.backward.work import Work
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.sm90.backward.cta import Cta
+
+_ROW_VALUES = {"streamed_score": "lse_log2", "streamed_value": "delta"}  # by the region whose stage they arrive with
 
 
 def _load_row_values(cta: Cta, name: str, region: str, step: Step) -> None:
@@ -29,7 +31,10 @@ def run_streaming_warp(cta: Cta) -> None:
 
     def load_step(work: Work, step: Step) -> None:
         at = Coord(step.tile * plan.streamed_rows, step.head, work.at.batch)
-        for region, row_values in (("streamed_score", "lse_log2"), ("streamed_value", "delta")):
+        if plan.adds_to_dq:  # dQ leaves room for few stages, so a trip to device memory must start a step earlier.
+            for region in _ROW_VALUES:
+                prefetch_tile(cta, region, streamed, at)
+        for region, row_values in _ROW_VALUES.items():
             cta.pipeline(region).producer_acquire(step.number)
             if plan.over_keys and (plan.needs_ds or row_values != "delta"):
                 _load_row_values(cta, row_values, region, step)
