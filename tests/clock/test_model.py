@@ -7,7 +7,9 @@ import pytest
 from clock.loops import B200, EX2, FMA, KEEP, LOAD, chains, looped
 from emulator.handmade import element, launch, wait, words
 from fmhatune.emulator import clock
-from fmhatune.emulator.clock import sample
+from fmhatune.emulator.clock import grid, sample
+from fmhatune.emulator.clock.flow import Flow
+from fmhatune.emulator.trace import instructions
 from fmhatune.errors import UsageError
 
 
@@ -44,6 +46,12 @@ def test_a_loop_that_ptxas_unrolls_runs_its_rounds():
     body = "st.shared.u32 [%s], 0;" + body.replace('.pragma "nounroll";', "")
     few, many = (timed(body.format(rounds)).cycles for rounds in (1003, 3003))
     assert 4 <= (many - few) / 2000 < 8
+
+
+def test_a_counter_that_starts_from_an_accumulators_zero_is_not_taken_for_data():
+    loop = looped("add.f32 %r53, %r53, %r0;", 200).replace("mov.u32 %r50, 0;", "mov.u32 %r53, 0; mov.u32 %r50, %r53;")
+    started = launch(LOAD + loop + "mov.u32 %r0, %r53;" + KEEP)
+    assert grid.survey(started, Flow(instructions(started))).visits.max() == 200
 
 
 def test_a_handover_puts_both_warps_on_the_critical_chain():

@@ -107,17 +107,47 @@ class Flow:
                     work[kind] += amount
         return work
 
+    def _successors(self, block: range) -> tuple[int, ...]:
+        """The places at which a warp may go on after a block."""
+        last = self.code[block[-1]]
+        leaves = bool(last.targets) or _is(_ENDS, last.opcode)
+        return (*last.targets, *[block.stop] * (last.guard is not None or not leaves))
+
+    @cached_property
+    def _later_blocks(self) -> list[set[int]]:
+        """For each block, the starts of all that may run after it."""
+        successors = {block.start: self._successors(block) for block in self.blocks}
+        later = []
+        for start in self.starts:
+            reached, waiting = set[int](), [start]
+            while waiting:
+                new = set(successors.get(waiting.pop(), ())) - reached
+                reached |= new
+                waiting += new
+            later.append(reached)
+        return later
+
+    @cached_property
+    def _block_of(self) -> list[int]:
+        return [number for number, block in enumerate(self.blocks) for _ in block]
+
+    def _may_follow(self, later: int, place: int) -> bool:
+        block, other = self._block_of[place], self._block_of[later]
+        return (block == other and later > place) or self.starts[other] in self._later_blocks[block]
+
     def _downstream(self, places: Iterable[int]) -> set[int]:
-        """These instructions, and all that use what they compute."""
+        """These instructions, and all that use what they compute.
+
+        Order counts, since the compiler may copy a loop counter's first zero from a register that later accumulates.
+        """
         reached = set(places)
         waiting = list(reached)
-        slots: set[int] = set()
         while waiting:
-            for slot in self.code[waiting.pop()].writes:
-                if slot not in slots:
-                    slots.add(slot)
-                    waiting += [place for place in self._readers[slot] if place not in reached]
-                    reached.update(self._readers[slot])
+            place = waiting.pop()
+            readers = {reader for slot in self.code[place].writes for reader in self._readers[slot]} - reached
+            users = [reader for reader in readers if self._may_follow(reader, place)]
+            reached.update(users)
+            waiting += users
         return reached
 
     def _upstream(self, places: Iterable[int], opaque: set[int]) -> set[int]:
@@ -148,11 +178,9 @@ class Flow:
         before: dict[int, list[range]] = defaultdict(list)
         queue = []
         for block in self.blocks:
-            last = self.code[block[-1]]
-            leaves = bool(last.targets) or _is(_ENDS, last.opcode)
-            for following in (*last.targets, *[block.stop] * (last.guard is not None or not leaves)):
+            for following in self._successors(block):
                 before[following].append(block)
-            if _is(r"ret|exit", last.opcode):
+            if _is(r"ret|exit", self.code[block[-1]].opcode):
                 queue.append((len(block), block.start))
         heapq.heapify(queue)
         distances: dict[int, int] = {}
