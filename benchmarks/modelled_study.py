@@ -4,21 +4,19 @@
 
 That part is a Blackwell study of the README's problem, and what the timing model says of the problem's measured winner.
 The study has a label, so that `tune best` still gives a measurement and `make run` starts a search of its own. The old
-study is dropped, and the file is replaced only when everything has worked.
+study is dropped first.
 """
 
 import os
-import shutil
+import sqlite3
 import subprocess
 import sys
-import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from sqlalchemy import delete, select
 
-from fmhatune.host.paths import replacing
 from fmhatune.store import schema
-from fmhatune.store.merge import copy_for_others
 from fmhatune.store.results import Store
 
 SHIPPED = Path(__file__).parents[1] / "results.db"
@@ -44,13 +42,11 @@ def drop_the_study(store: Store) -> None:
 
 def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or a Blackwell card would measure the study.
-    with tempfile.TemporaryDirectory() as folder:
-        db = shutil.copy(SHIPPED, folder)
-        drop_the_study(Store(db))
-        for command in COMMANDS:
-            subprocess.run([sys.executable, "-m", "fmhatune", *command.split(), "--db", db], check=True)
-        with replacing(SHIPPED) as scratch:
-            copy_for_others(Store(db), scratch, scrub=str)
+    drop_the_study(Store(SHIPPED))
+    for command in COMMANDS:
+        subprocess.run([sys.executable, "-m", "fmhatune", *command.split(), "--db", SHIPPED], check=True)
+    with closing(sqlite3.connect(SHIPPED)) as connection:  # So that it is one small file, fit to commit.
+        connection.executescript("PRAGMA journal_mode = DELETE; VACUUM")
 
 
 if __name__ == "__main__":

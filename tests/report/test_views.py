@@ -1,5 +1,6 @@
 """What the views say, apart from any front."""
 
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,15 @@ import fmhatune
 from fmhatune.catalog.families import families_of, family_of
 from fmhatune.catalog.suites import SUITES
 from fmhatune.host import machine
-from fmhatune.records import Resources, Result
+from fmhatune.records import Resources, Result, Variant
 from fmhatune.report import commands, names, page
 from fmhatune.report.views import Views
 from fmhatune.store.results import Run, Store
 from fmhatune_kernels.problem import FIELDS, Problem
 from support.standins import CARD
 from support.stored import STUDY, add
+
+OF_EACH_KIND = [STUDY.problem, SUITES["serving"][-1], SUITES["training"][0]]
 
 
 def sections_of(views, problem):
@@ -47,6 +50,18 @@ def test_the_shipped_results_fill_every_view(shipped):
     _, sections = sections_of(Views(shipped), Problem.of(64, 4096))
     assert [len(sections[anchor].figures) for anchor in ("variants", "p-path", "knobs")] == [2, 1, 5]
     assert "P in registers wins 2 of 2 matched pairs" in sections["p-path"].note
+    assert len(sections["why"].figures) == 2
+
+
+def test_the_shipped_blackwell_study_is_modelled_and_has_both_p_paths(shipped, tune):
+    views = Views(shipped)
+    (card,) = [card for card in views.cards.values() if card.name.startswith("Blackwell")]
+    sections = {section.anchor: section for section in views.problem(card.first)}
+    assert (card.kind, sections["best"].facts[0].unit) == ("emulated", "estimated TFLOP/s")
+    assert set(sections["p-path"].tables[0].p_path) == {"tmem", "smem"}
+    assert all(words in sections["p-path"].note for words in (" wins ", "loses because"))
+    assert all(each[1].figures for each in views.each_variant(card.first, views.variants(card.first)).values())
+    assert tune("best --hd 64 --seq 4k --json").json["evidence"] == "measured"
 
 
 def test_a_decode_is_in_gb_per_s_and_its_families_share_a_card(decoded, tune):
@@ -93,9 +108,8 @@ def test_a_backward_pass_is_apart_from_the_forward_and_counts_its_own_work(no_gp
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
 def test_every_built_in_family_has_every_view_and_no_knob_hides_a_column(no_gpu, arch):
-    problems = [STUDY.problem, SUITES["serving"][-1], SUITES["training"][0]]
     for family in families_of(arch):
-        problem = next(problem for problem in problems if not family.lacks(problem.spec))
+        problem = next(problem for problem in OF_EACH_KIND if not family.lacks(problem.spec))
         config = family.default(problem.spec)
         plan, study = family.plan(problem.spec, config), replace(STUDY, problem=problem, arch=arch)
         took, study = (
@@ -110,7 +124,7 @@ def test_every_built_in_family_has_every_view_and_no_knob_hides_a_column(no_gpu,
             knobs = page.answer(views, f"problem/{key}/{variant}")["sections"][0]["tables"][0]["data"]
             assert all(meaning for *_, meaning in knobs)
         assert page.answer(views, f"problem/{key}")["sections"][0]["config"]
-    assert set(views.frame(card.id).heads) == set(fmhatune.results().heads) == {problem.heads for problem in problems}
+    assert set(views.frame(card.id).heads) == set(fmhatune.results().heads) == {each.heads for each in OF_EACH_KIND}
 
 
 def test_the_page_opens_on_this_machines_card_or_else_on_the_readmes_problem(no_gpu, monkeypatch):
@@ -188,3 +202,15 @@ def test_the_model_fills_the_views(tune, no_gpu):
     assert "tensor cores" in stored.figures[1]["layout"]["yaxis"]["categoryarray"]
     assert tune("merge results.db --db other.db").status == 0
     assert sections_of(Views("other.db"), study.problem)[1]["why"].note == stored.note
+
+
+@pytest.mark.dsl
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families_of("sm90"), ids=lambda family: family.name)
+def test_the_profilers_command_names_the_main_kernel(compiler, family):
+    spec = next(problem.spec for problem in OF_EACH_KIND if not family.lacks(problem.spec))
+    artifact = compiler.fetch(Variant("sm90", spec, family.default(spec)))
+    result = Result(STUDY, artifact.variant.config, "ok", "measured", artifact.resources)
+    pattern = shlex.split(commands.for_variant(result, Path("results.db"))[-1].line)[4].removeprefix("regex:")
+    kernels = re.findall(r"\.entry (\w+)", (artifact.folder / "kernel.ptx").read_text())
+    assert sum(bool(re.search(pattern, kernel)) for kernel in kernels) == 1, kernels

@@ -1,6 +1,6 @@
 """What the timing model says of one call of a kernel, as plain data and in words. It does not import torch."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 CHAIN = "chain"
@@ -73,7 +73,7 @@ class Explanation:
     def from_dict(cls, fields: dict[str, Any]) -> "Explanation":
         """The inverse of `asdict`."""
         chain, timeline = [Part(**part) for part in fields["chain"]], [Span(*span) for span in fields["timeline"]]
-        return cls(**fields | {"chain": chain, "timeline": timeline})
+        return replace(cls(**fields), chain=chain, timeline=timeline)
 
     @property
     def busiest(self) -> str:
@@ -98,7 +98,7 @@ class Explanation:
 
     @property
     def label(self) -> str:
-        return f"Modelled for a {self.card} at {self.mhz:,.0f} MHz, not measured. The model is {self.checked}."
+        return f"Modelled for the {self.card} at {self.mhz:,.0f} MHz, not measured. The model is {self.checked}."
 
     def to_json(self) -> dict[str, Any]:
         figures = {name: value for name, value in asdict(self).items() if name not in ("checked", "timeline")}

@@ -30,6 +30,11 @@ def _pinned(result: Result) -> list[str]:
     return ["--config", json.dumps(dict(result.config), separators=(",", ":"))]
 
 
+def has_ptx(result: Result) -> bool:
+    """Whether fmhatune compiled the kernel, which it does not for a user's Python launcher."""
+    return result.resources.registers is not None
+
+
 def first_search(db: Path) -> Command:
     flags = ["--hd", str(FIRST_PROBLEM.hd), "--seq", str(FIRST_PROBLEM.seq), "--db", str(db.absolute())]
     return Command("Search one problem", shlex.join(["tune", "fmha", *flags]))
@@ -62,8 +67,8 @@ def for_variant(result: Result, db: Path) -> list[Command]:
     on_a_card = f"on an {study.arch} GPU"
     kernel = f"regex:{'cutlass' if study.family else _MAIN_KERNELS}"
     profiler = shlex.join(["ncu", "--set", "full", "--kernel-name", kernel, "--launch-count", "1"])
-    return [
-        Command("Check it, on a GPU or in the emulator", check),
+    commands = [
+        Command("Check it" + ", on a GPU or in the emulator" * has_ptx(result), check),
         Command(f"Time it beside the peers, {on_a_card}", bench),
-        Command(f"Profile it with Nsight Compute, {on_a_card}", f"{profiler} {check}"),
     ]
+    return commands + [Command(f"Profile it with Nsight Compute, {on_a_card}", f"{profiler} {check}")] * has_ptx(result)

@@ -32,6 +32,8 @@ _VALUES = {
     "mma_order": {"awaited": "a warp for each GEMM", "assumed": "one warp, with no wait"},
     "poly_place": {"spread": "all over a row", "early": "its first three quarters", "late": "its last three quarters"},
     "pair_waits": {"acquire": "orders all memory", "relaxed": "orders only on-chip memory"},
+    "dq_path": {"tma": "added by TMA", "red": "added by atomics", "pass": "a pass of its own"},
+    "combine": {"launch": "a second launch", "last": "the last CTA"},
     "p_parts": {"1": "whole", "2": "in two parts"},
 }
 

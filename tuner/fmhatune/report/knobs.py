@@ -18,6 +18,7 @@ from fmhatune.report.parts import (
     Figure,
     Kind,
     Section,
+    Trace,
     axis,
     bars,
     counted,
@@ -153,7 +154,7 @@ def _paths_figure(contest: Contest, worth: Worth, pairs: Sequence[Pair]) -> Figu
     traces = []
     for best, colour in zip(worth.bests[:2], (None, _OTHER_PATH), strict=True):
         side = [result for group in groups.values() for result in group if _path_name(result) == _path_name(best)]
-        trace = {"type": "bar", "orientation": "h", "name": inert(f"P in {_path_name(best)}"), "y": list(groups)}
+        trace: Trace = {"type": "bar", "orientation": "h", "name": inert(f"P in {_path_name(best)}"), "y": [*groups]}
         trace |= {"x": list(map(contest.scale.speed, side)), "customdata": [result.id for result in side]}
         trace |= {"texttemplate": "%{x:.1f}", "textposition": "outside", "cliponaxis": False, "hoverinfo": "none"}
         traces.append(trace | {"marker": bars(contest.scale.kind, colour)})

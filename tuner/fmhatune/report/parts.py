@@ -13,6 +13,7 @@ from fmhatune_kernels.family import Config
 
 Kind = Literal["measured", "emulated", "stale"]
 Figure = dict[str, Any]
+Trace = dict[str, Any]
 
 COLOURS = {"measured": "#1565c0", "emulated": "#e08a00", "stale": "#8d8d8d"}
 HATCH = {"measured": "", "emulated": "/", "stale": "x"}
@@ -122,7 +123,7 @@ def rows_axis() -> dict[str, Any]:
     return axis(type="category", autorange="reversed", showgrid=False, ticksuffix=" ", dtick=1)
 
 
-def figure(traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
+def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
     usual = {
         "height": 260,
         "margin": {"l": 55, "r": 15, "t": 28, "b": 42},

@@ -14,7 +14,18 @@ from fmhatune.records import Result
 from fmhatune.report import commands
 from fmhatune.report.contest import MOST_VARIANTS, Contest
 from fmhatune.report.glossary import terms_of
-from fmhatune.report.parts import FEWEST_POINTS, Figure, Section, axis, counted, counting_axis, figure, knobs, marker
+from fmhatune.report.parts import (
+    FEWEST_POINTS,
+    Figure,
+    Section,
+    Trace,
+    axis,
+    counted,
+    counting_axis,
+    figure,
+    knobs,
+    marker,
+)
 from fmhatune_kernels.family import Illegal
 from fmhatune_kernels.problem import Spec
 
@@ -31,11 +42,11 @@ _TERMS = {
 }
 
 
-def points(contest: Contest, some: Sequence[Result], x: Sequence[Any], **more: Any) -> dict[str, Any]:
+def points(contest: Contest, some: Sequence[Result], x: Sequence[Any], **more: Any) -> Trace:
     """A trace of variants' speeds, each of which can be clicked."""
     places = {"x": list(x), "y": list(map(contest.scale.speed, some)), "customdata": [result.id for result in some]}
-    hover = {"text": [contest.ranks[result.id] for result in some]}
-    hover |= {"hovertemplate": f"ranked %{{text}}: %{{y:.1f}} {contest.scale.label}<extra></extra>"}  # type: ignore[dict-item]
+    hover: Trace = {"text": [contest.ranks[result.id] for result in some]}
+    hover |= {"hovertemplate": f"ranked %{{text}}: %{{y:.1f}} {contest.scale.label}<extra></extra>"}
     look = {"type": "scatter", "mode": "markers", "name": "variants", "marker": marker(contest.scale.kind)}
     return {**look, **places, **hover, **more}
 

@@ -82,4 +82,4 @@ class Scale:
     def interval(self, result: Result) -> str | None:
         """The speed's 95% interval. Only a final race has enough rounds for one."""
         final = result.standing
-        return final and f"{self.rate(final.high_us):.1f} to {self.rate(final.low_us):.1f}"
+        return f"{self.rate(final.high_us):.1f} to {self.rate(final.low_us):.1f}" if final else None

@@ -12,7 +12,19 @@ from fmhatune.report import commands, names, why
 from fmhatune.report.answer import speed_fact
 from fmhatune.report.contest import Contest
 from fmhatune.report.glossary import config_table
-from fmhatune.report.parts import Fact, Figure, Section, axis, counted, counting_axis, figure, knobs, marker, rows_axis
+from fmhatune.report.parts import (
+    Fact,
+    Figure,
+    Section,
+    Trace,
+    axis,
+    counted,
+    counting_axis,
+    figure,
+    knobs,
+    marker,
+    rows_axis,
+)
 from fmhatune.report.problem import source_of
 from fmhatune_kernels.family import Illegal
 
@@ -78,10 +90,11 @@ def _memory_map(regions: list[Any], name: str, unit: str, per_unit: int, capacit
 
     def label(region: Any) -> str:
         size = f"{region.size / per_unit:g} {unit}" if region.size >= per_unit else f"{region.size} bytes"
-        return f"{region.name}: " + f"{region.copies} \N{MULTIPLICATION SIGN} " * (region.copies > 1) + size
+        times = f"{region.copies} \N{MULTIPLICATION SIGN} " if region.copies > 1 else ""
+        return f"{region.name}: {times}{size}"
 
     copies = [(region, region.start + copy * region.pitch) for region in regions for copy in range(region.copies)]
-    trace = {"type": "bar", "orientation": "h", "y": [label(region) for region, _ in copies], "hoverinfo": "y"}
+    trace: Trace = {"type": "bar", "orientation": "h", "y": [label(region) for region, _ in copies], "hoverinfo": "y"}
     trace |= {"base": [start / per_unit for _, start in copies]}
     trace |= {"x": [max(region.size / per_unit, capacity / 150) for region, _ in copies]}
     trace |= {"marker": {"color": _REGION, "line": {"color": "white", "width": 1}}}

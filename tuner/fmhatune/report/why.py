@@ -9,7 +9,7 @@ from fmhatune.catalog.families import current_family
 from fmhatune.estimate.explanation import CHAIN, UNITS, Explanation, Span
 from fmhatune.records import Result
 from fmhatune.report import commands
-from fmhatune.report.parts import Figure, Section, axis, bars, figure, inert, rows_axis
+from fmhatune.report.parts import Figure, Section, Trace, axis, bars, figure, inert, rows_axis
 
 _TITLE = "Why it is that fast (modelled)"
 _IDLE = 0.005
@@ -39,7 +39,7 @@ def summary(explanation: Explanation) -> str:
 def _busy(explanation: Explanation) -> Figure:
     busiest_first = sorted(explanation.busy.items(), key=lambda each: -each[1])
     shares = {UNITS.get(unit, unit).removeprefix("the "): share for unit, share in busiest_first if share >= _IDLE}
-    trace = {"type": "bar", "orientation": "h", "y": list(map(inert, shares)), "marker": bars("emulated")}
+    trace: Trace = {"type": "bar", "orientation": "h", "y": list(map(inert, shares)), "marker": bars("emulated")}
     trace |= {"x": [round(share, 3) for share in shares.values()], "hoverinfo": "skip"}
     trace |= {"texttemplate": "%{x:.0%}", "textposition": "outside", "cliponaxis": False}
     across = axis("modelled time busy", range=[0, 1.1], tickformat=".0%", dtick=0.25)
@@ -61,7 +61,7 @@ def _timeline(spans: Sequence[Span]) -> Figure:
 
 def section(result: Result, explanation: Explanation | None, db: Path) -> Section:
     if explanation is None:
-        if result.resources.registers is None:
+        if not commands.has_ptx(result):
             return Section(_TITLE, "The timing model needs a kernel's PTX, and this one's is not known.", anchor="why")
         if not (can_model(result) or result.study.family):
             return Section(_TITLE, "The kernel has been edited since, so the timing model cannot run it.", anchor="why")
