@@ -122,24 +122,23 @@ def last_sequence(call):
     return {name: value[-1:].clone() if torch.is_tensor(value) else value for name, value in call.items()}
 
 
-def errors(problem, call, *groups):
-    """For each group of functions, the relative error of each one's dQ, dK and dV. A wrong one ends the run."""
-    outputs = [{name: last_sequence(function(call)) for name, function in group.items()} for group in groups]
+def checked_errors(problem, call, both, alone):
+    """The relative errors of dQ, dK and dV after both passes. A backward pass that fails the gate ends the run."""
+    after_both = {name: last_sequence(function(call)) for name, function in both.items()}
     right = checks.right_answer(Case("random", replace(problem, batch=1)), last_sequence(call))
-    for name, gradients in (each for group in outputs for each in group.items()):
-        if (verdict := checks.compare(gradients, right)).status != "ok":
+    for name, function in alone.items():
+        if (verdict := checks.compare(last_sequence(function(call)), right)).status != "ok":
             raise SystemExit(f"{name} is wrong on {problem}: {verdict.detail}")
-
-    def error(gradients):
-        return [float((gradients[name] - right[name].exact).norm() / right[name].exact.norm()) for name in GRADIENTS]
-
-    return [{name: error(gradients) for name, gradients in group.items()} for group in outputs]
+    return {
+        name: [float((got[each] - right[each].exact).norm() / right[each].exact.norm()) for each in GRADIENTS]
+        for name, got in after_both.items()
+    }
 
 
 def measure(problem, attention, provider, seconds):
     """Prints a problem's figures, and gives its ratios by their titles."""
     call, (both, alone) = random_call(problem), contenders(problem, attention, provider)
-    error, _ = errors(problem, call, both, alone)
+    error = checked_errors(problem, call, both, alone)
     rotation, ratios = Rotation(problem, call), {}
     print(problem)
     for title, functions, flops, turn in (

@@ -16,7 +16,14 @@ from fmhatune.host.paths import followed
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
-from fmhatune_kernels.signature import Signature, cache_signature, first_signature, signature_from_json, takes_cache
+from fmhatune_kernels.signature import (
+    Signature,
+    cache_signature,
+    first_signature,
+    signature_from_json,
+    signature_of,
+    takes_cache,
+)
 
 FORMAT, VERSION = "fmhatune-configs", 2
 
@@ -120,7 +127,8 @@ def _choice(path: Path, spec: Spec, entry: dict[str, Any]) -> Choice:
     if not library.exists():  # An export through a symbolic link puts the kernels beside the file that it names.
         library = followed(path).parent / file
     signature = signature_from_json(kernel.get("signature"), spec)
-    if not any(signature[: len(each)] == each for each in (first_signature(spec), cache_signature(spec))):
+    fitting = [signature_of(spec)] if spec.backward else [first_signature(spec), cache_signature(spec)]
+    if not any(signature[: len(each)] == each for each in fitting):
         raise ValueError(f"the signature of {str(file)!r} does not fit its spec")
     return Choice(dict(entry["config"]), library, str(kernel["sha256"]), signature)
 
