@@ -11,6 +11,7 @@ from fmhatune.catalog.space import Space
 from fmhatune.catalog.untuned import suggestion
 from fmhatune.check.gate import Gate, PreparedCase
 from fmhatune.estimate.analytic import seconds
+from fmhatune.estimate.modelled import time_ours
 from fmhatune.launch.call import completed
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.operations import operation_of
@@ -97,6 +98,14 @@ def test_starts_that_contradict_one_another_reach_nothing_outside(compiler, arch
     starts = torch.tensor([-7, 131, 2**31 - 1, 90, 3, -(2**31), 0], dtype=torch.int32)
     EmulatedKernel(built(compiler, arch, CACHE, {}))({**case.call, "starts_q": starts})
     assert case.call["o"].isfinite().all()  # The first two sequences, held to the tensor, cover it.
+
+
+@pytest.mark.dsl
+def test_the_timing_model_follows_the_blackwell_default(compiler):
+    folder = built(compiler, "sm100", CACHE, {})
+    short, long = (time_ours(folder, Problem.of(64, 32, keys, 1, page_size=16, **LLAMA)) for keys in (512, 8192))
+    assert len(short) == len(long) == 3
+    assert 1 < long[1].cycles / short[1].cycles < 4  # Sixteen times the keys, split among SMs that were idle.
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -107,7 +107,7 @@ def launches(folder: Path, call: Mapping[str, Any], zeros: Callable[..., Any] | 
     if "starts_q" in call and call.get("packed", True):  # The package's packed tensors have no dimension for the batch.
         names = ["q", "o", "lse", "k", "v"] if "starts_k" in call else ["q", "o", "lse"]
         names += [f"d{name}" for name in names]
-        values |= {name: call[name][0] for name in names if name in call}
+        values |= {name: call[name].squeeze(0) for name in names if name in call}
     return Recording(folder).launches(values, zeros)
 
 

@@ -1,4 +1,8 @@
-"""The warp roles of the Blackwell prefill kernel. Of the issue warps, one loads K and V, and one deals and loads Q."""
+"""The warp roles of the Blackwell prefill kernel.
+
+Of the four issue warps, one deals the work and loads Q. If one warp issues both GEMMs, K and V have a load warp each.
+If two do, one warp loads both.
+"""
 
 from functools import partial
 from typing import Any
@@ -21,11 +25,10 @@ from fmhatune_kernels.sm100.prefill.plan import PrefillPlan
 
 
 def _initialize(sources: KvSources, cta: PrefillCta) -> None:
-    mma_warps = 1 if cta.plan.in_order else 2
     with cute.arch.elect_one():
         sources.prefetch_descriptors()
         initialize_pipelines(cta)
-        cta.ring.initialize(reading_warps=(cta.plan.warpgroups - 1) * WARPS + mma_warps + 1)
+        cta.ring.initialize(reading_warps=cta.plan.warpgroups * WARPS - 1)  # all but the dealer
     cute.arch.mbarrier_init_fence()
 
 
@@ -54,10 +57,10 @@ def _run_dealer_warp(cta: PrefillCta) -> None:
         cta.pipeline("Q", q_stage).producer_tail(items)
 
 
-def _run_load_warp(cta: PrefillCta, sources: KvSources) -> None:
+def _run_load_warp(cta: PrefillCta, sources: KvSources, *names: str) -> None:
     plan, loaders = cta.plan, []
-    for name, columns in (("K", plan.padded_hd), ("V", plan.padded_hd_v)):
-        stage = _tile(cta, name, 0, plan.config.tile_n, columns)
+    for name in names:
+        stage = _tile(cta, name, 0, plan.config.tile_n, plan.padded_hd if name == "K" else plan.padded_hd_v)
         loaders.append(KvLoader(plan.dealing, cta.params, sources, name == "V", cta.pipeline(name), stage))
     steps = run_load_warp(cta.ring, *loaders)
     for loader in loaders:
@@ -66,13 +69,17 @@ def _run_load_warp(cta: PrefillCta, sources: KvSources) -> None:
 
 @cute.jit
 def _run_issue_warps(cta: PrefillCta, sources: KvSources, warp: Int32) -> None:
-    if warp == 0:
-        _run_load_warp(cta, sources)
-    elif warp == 1:
+    if warp == 1:
         _run_dealer_warp(cta)
     elif const_expr(cta.plan.in_order):
-        if warp == 2:
+        if warp == 0:
+            _run_load_warp(cta, sources, "K")
+        elif warp == 2:
             mma.run_mma_warp(cta, cta.for_each_work_tile)
+        else:
+            _run_load_warp(cta, sources, "V")
+    elif warp == 0:
+        _run_load_warp(cta, sources, "K", "V")
     elif warp == 2:
         mma.run_qk_mma_warp(cta, cta.for_each_work_tile)
     else:
