@@ -105,7 +105,7 @@ def test_the_timing_model_follows_the_blackwell_default(compiler):
     folder = built(compiler, "sm100", CACHE, {})
     short, long = (time_ours(folder, Problem.of(64, 32, keys, 1, page_size=16, **LLAMA)) for keys in (512, 8192))
     assert len(short) == len(long) == 3
-    assert 1 < long[1].cycles / short[1].cycles < 4  # Sixteen times the keys, split among SMs that were idle.
+    assert long[1].cycles < 2 * short[1].cycles  # Sixteen times the keys, split among SMs that were idle.
 
 
 @pytest.mark.parametrize("arch", ARCHS)
