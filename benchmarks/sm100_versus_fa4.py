@@ -2,10 +2,12 @@
 
     python benchmarks/sm100_versus_fa4.py [--arch sm103] [--doubts] [--paths] [--jobs N]
     python benchmarks/sm100_versus_fa4.py --decode [--arch sm103] [--jobs N]
+    python benchmarks/sm100_versus_fa4.py --backward [--arch sm103] [--doubts] [--jobs N]
 
 `--doubts` also moves each uncertain constant of the model by 30% either way, and gives the least ratio. `--paths` also
 times the best config with P in shared memory. `--decode` compares the twelve one-token steps of the serving suite
 instead: our untuned choice, and whatever the package launches when it may pack heads and split keys as it likes.
+`--backward` compares the backward passes of the training suite, each with its small kernels.
 
 It needs no GPU, and exits 1 if a target is missed or a default spills.
 """
@@ -21,7 +23,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from fmhatune.build.compiler import Compiler
-from fmhatune.catalog.families import family_of
 from fmhatune.catalog.suites import SUITES
 from fmhatune.emulator import clock
 from fmhatune.estimate.explanation import Explanation
@@ -33,6 +34,7 @@ from fmhatune_kernels.problem import HEAD_SIZES, Problem
 
 TARGETS = {64: 1.10, 128: 1.0, 256: 1.0}
 TARGET_IN_DOUBT = 0.97
+BACKWARD_TARGET = 0.95  # also in doubt
 DECODE_STEPS = [problem for problem in SUITES["serving"] if problem.seq == 1 and not problem.kv_dtype]
 DECODE_TARGET = 1.0  # For the geometric mean.
 # The latencies and bandwidths that nobody has published for a B200, or that rest on a single source.
@@ -106,7 +108,7 @@ def compare_decode(compiler: Compiler, pool: ProcessPoolExecutor, problem: Probl
 
 
 def compare(compiler: Compiler, pool: ProcessPoolExecutor, problem: Problem, options: argparse.Namespace) -> bool:
-    machine, default = clock.machine_for(options.arch), family_of(options.arch).default(problem.spec)
+    machine, default = clock.machine_for(options.arch), compiler.complete_for(options.arch, problem, {})
     ours, fa4 = (
         compiler.fetch(Variant(options.arch, problem.spec, default)),
         fa4_folder(compiler, options.arch, problem),
@@ -128,6 +130,8 @@ def compare(compiler: Compiler, pool: ProcessPoolExecutor, problem: Problem, opt
         other = compiler.fetch(Variant(options.arch, problem.spec, config))
         lines.append(describe("P in shared memory", pool.submit(modelled, other.folder, problem, machine).result()))
     print(*lines, sep="\n", flush=True)
+    if problem.backward:
+        return ratios[worst] >= BACKWARD_TARGET and not spilled
     return ratios[""] >= TARGETS[problem.hd] and ratios[worst] >= TARGET_IN_DOUBT and not spilled
 
 
@@ -135,11 +139,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--arch", choices=("sm100", "sm103"), default="sm100")
     parser.add_argument("--doubts", action="store_true")
-    parser.add_argument("--paths", action="store_true")
-    parser.add_argument("--decode", action="store_true")
+    kinds = parser.add_mutually_exclusive_group()
+    for flag in ("--paths", "--decode", "--backward"):
+        kinds.add_argument(flag, action="store_true")
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
     problems = [Problem.of(hd, 4096, causal=causal) for hd, causal in itertools.product(HEAD_SIZES, (False, True))]
+    if options.backward:
+        problems = [problem for problem in SUITES["training"] if problem.backward]
     with (
         closing(Compiler(options.jobs)) as compiler,
         ProcessPoolExecutor(compiler.jobs, multiprocessing.get_context("spawn")) as pool,

@@ -282,4 +282,6 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
     _check_dq(spec, plan.config)
     for each in plan.passes:
         _check_resources(each)
+    if plan.config.mma_order == "assumed" and not any(each.p_in_s or each.ds_in_dp for each in plan.passes):
+        raise Illegal("mma_order: no GEMM overwrites P or dS, so there is no order to assume", "needs awaited")
     return plan
