@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 
 from fmhatune.catalog.suites import SUITES
 from fmhatune.cli.problem_flags import Shape
+from fmhatune.deploy.table import read_table
 from fmhatune.errors import UsageError
 from fmhatune.operations import bytes_of, is_memory_bound
 from fmhatune.workload.batching import Traffic, _group_means
 from fmhatune.workload.request_log import read_requests
 from fmhatune_kernels.problem import Problem
+from fmhatune_kernels.signature import takes_cache
 
 LENGTHS = [(380, 40), (4100, 12), (395, 210), (1100, 400)]
 HEADS = {"hd": "128", "heads": "32", "kv_heads": "8"}
@@ -167,3 +170,17 @@ def test_only_a_default_batch_that_no_card_could_hold_is_made_smaller():
 def test_serving_is_bound_by_memory_and_the_grid_is_not():
     assert [problem.seq for problem in SUITES["serving"] if not is_memory_bound(problem)] == [128]
     assert not any(map(is_memory_bound, SUITES["grid"] + SUITES["llama"]))
+
+
+def test_a_log_and_an_export_are_the_whole_job(script, tune, tmp_path):
+    script({})
+    (tmp_path / "log.csv").write_text("input_length,output_length\n380,40\n4100,12\n395,210\n20000,5\n")
+    tuned = tune("fmha --hd 128 --heads 32 --kv-heads 8 --requests log.csv --trials 2 --json").json
+    assert tune("export --with-kernels --out table.json").status == 0
+    table = read_table(tmp_path / "table.json")
+    problems = [Problem(**each["problem"]) for each in tuned]
+    assert {bool(problem.decodes) for problem in problems} == {False, True}
+    for problem in problems:
+        choice = table.choose(replace(problem, seq_k=problem.seq_k + 1), alike_only=True)
+        assert choice.library.is_file()
+        assert takes_cache(choice.signature)

@@ -11,7 +11,7 @@ import numpy as np
 from fmhatune.estimate.forecast import Tuned, forecast, kernel_costs
 from fmhatune.records import Result, Study, config_key
 from fmhatune.store.listing import Passed
-from fmhatune_kernels.problem import Problem
+from fmhatune_kernels.problem import FIELDS, Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
 _WORTH_A_PLACE = 0.002  # A forecast errs by about 1%, so even a small gain in one may hide a larger.
@@ -46,8 +46,12 @@ def _between(shapes: Iterable[Problem], count: int) -> Iterator[Problem]:
 
     A config may win in a narrow band of lengths alone, so the fewer the neighbours, the finer the steps.
     """
+
+    def rest(problem: Problem) -> list[object]:
+        return [getattr(problem, name) for name in FIELDS if name not in ("seq", "seq_k", "batch")]
+
     in_line = sorted(shapes, key=lambda problem: (problem.heads, problem.kv_heads, problem.seq_k, problem.seq))
-    gaps = [(a, b) for a, b in pairwise(in_line) if replace(a, seq=b.seq, seq_k=b.seq_k, batch=b.batch) == b]
+    gaps = [(a, b) for a, b in pairwise(in_line) if rest(a) == rest(b)]
     for step in range(count if gaps else 0):
         gap, part = divmod((step + 0.5) * len(gaps) / count, 1)
         one, other = gaps[int(gap)]
