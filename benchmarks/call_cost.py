@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, activate_flash_attention_impl, restore_flash_attention_impl, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmhatune
@@ -36,13 +36,22 @@ if __name__ == "__main__":
         with sdpa_kernel(backend):
             return microseconds(lambda: scaled_dot_product_attention(*by_head, is_causal=True))
 
+    def activated() -> float:
+        activate_flash_attention_impl("fmhatune")
+        cost = microseconds(lambda: scaled_dot_product_attention(*by_head, is_causal=True))
+        restore_flash_attention_impl()
+        return cost
+
+    calls = fmhatune.register_torch(*sys.argv[1:])
     contenders: dict[str, Callable[[], float]] = {
         "fmhatune (target: 20)": partial(microseconds, lambda: attend(q, k, v, causal=True)),
         "SDPA, cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
         "SDPA, flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
+        "SDPA, with fmhatune activated": activated,
     }
     rounds = [{name: turn() for name, turn in contenders.items()} for _ in range(ROUNDS)]
     print(f"on the host of an {torch.cuda.get_device_name()}: the median round, and the 10th to 90th percentile")
     for name in contenders:
         deciles = statistics.quantiles((each[name] for each in rounds), n=10)
         print(f"{name}: {deciles[4]:.1f} us ({deciles[0]:.1f} to {deciles[-1]:.1f})")
+    print(calls)

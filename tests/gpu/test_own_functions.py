@@ -38,6 +38,7 @@ def test_peers_that_are_wrong_or_hang_are_reported_and_not_ranked(tune, bundle_f
     }
     peers = [word for name in expected for word in ("--peer", f"{functions.__file__}:{name}")]
     found = tune(f"bench {PROBLEM} --timeout 5s --json", *peers, *bundle_flags).json
+    assert found["best"]["status"] == "ok", found["best"]["detail"]
     assert {peer["name"].partition(":")[2]: peer["status"] for peer in found["peers"]} == expected
     assert [peer["name"] for peer in found["peers"] if peer["speedup"]] == [found["better_peer"]]
     assert all("CUDA graph" in peer["detail"] for peer in found["peers"][1:3])

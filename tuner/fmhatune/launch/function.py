@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 
 from fmhatune.build.script import Script
 from fmhatune.catalog.families import launcher_family, module_of
@@ -118,6 +117,8 @@ def kernel_of(script: Script, case: Case) -> FunctionKernel:
 
 def precompile(script: Script, problem: Problem, sm_count: int) -> None:
     """Calls a launcher's `precompile` on fake tensors of the problem's shapes. This runs in a worker with no GPU."""
+    from torch._subclasses import FakeTensorMode
+
     launcher, case = launcher_of(script), Case("the problem", problem, blank=True)
     assert launcher.precompile
     call = operation_of(problem.spec).checks().make_call(case, torch.device("cpu"))
