@@ -1,12 +1,13 @@
 """One denoising step of two diffusers transformers, with and without `register_torch`. It needs a GPU and diffusers.
 
-    python benchmarks/diffusers_gain.py
+    python benchmarks/diffusers_gain.py [wan] [flux]
 
 The models have their published sizes and random weights, and run eagerly in bf16. Each side runs alone in turns of
 about a second, and a figure is the median of its steps.
 """
 
 import statistics
+import sys
 import time
 
 import torch
@@ -28,7 +29,8 @@ def flux():
     model = FluxTransformer2DModel()
     inputs = (torch.randn(1, 4096, 64), torch.randn(1, 512, 4096), torch.randn(1, 768), torch.tensor([0.5]))
     places = torch.cartesian_prod(torch.arange(1), torch.arange(64), torch.arange(64))
-    return "FLUX.1 12B, 1024 x 1024", lambda: model(*inputs, img_ids=places, txt_ids=torch.zeros(512, 3)).sample
+    ids = {"img_ids": places, "txt_ids": torch.zeros(512, 3)}
+    return "FLUX.1 12B, 1024 x 1024", lambda: model(*inputs, **ids).sample
 
 
 def turn(step):
@@ -68,5 +70,5 @@ def report(make):
 if __name__ == "__main__":
     torch.set_default_dtype(torch.bfloat16)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
-    for model in (wan, flux):
-        report(model)
+    for name in sys.argv[1:] or ("wan", "flux"):
+        report({"wan": wan, "flux": flux}[name])

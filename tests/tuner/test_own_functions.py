@@ -106,6 +106,7 @@ def test_slips_are_refused_before_any_work(tune, script, line, reason):
     assert not Path("results.db").exists()
 
 
+@pytest.mark.slow
 def test_with_no_gpu_a_peer_is_refused(tune, no_gpu):
     done = tune(f"fmha {FLAGS} --peer", f"{FILE}:plain")
     assert (done.status, "--peer needs an sm100 GPU" in done.err) == (2, True)
@@ -131,7 +132,8 @@ def calls_by_the_gate(problem, **traits):
     """What a launcher with these traits is asked for, when it passes."""
     launcher, calls = Launcher(by_definition, [Knob("n", (1,), "")], {"n": 1}, **traits), []
 
-    def noted(q, k, v, **options):
+    def noted(q, k, v, scale, **options):
+        options["scale"] = scale
         sizes = {"seq": q.shape[-3], "seq_k": k.shape[-3], "heads": q.shape[-2], "group": q.shape[-2] // k.shape[-2]}
         calls.append({"contiguous": q.is_contiguous(), "return_lse": False, **sizes, **options})
         return by_definition(q, k, v, **options)
@@ -175,6 +177,28 @@ def test_a_packed_batch_comes_with_its_starts_and_no_batch():
     problem = replace(SMALL, batch=3, varlen=True, sinks=True, lse=True)
     calls = calls_by_the_gate(problem, features={"causal", "varlen", "sinks", "lse"})
     assert all(torch.equal(call["cu_seqlens_q"], call["cu_seqlens_k"]) for call in calls)
+
+
+def test_a_function_gets_no_keyword_that_would_surprise_it():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v, causal=False, softcap=0.0):
+            assert softcap == 0.0
+            return functions.plain(q, k, v, causal)
+
+    def passing_on(*operands, **options):
+        return Layer()(*operands, **options)
+
+    case = Case("the problem", SMALL)
+    assert [PreparedCase(case, CPU).run(FunctionKernel(each, case)).status for each in (Layer(), passing_on)] == [
+        "ok"
+    ] * 2
+
+
+def test_only_a_peer_is_spared_the_lse():
+    case = Case("the problem", replace(SMALL, lse=True))
+    assert PreparedCase(case, CPU).run(FunctionKernel(functions.plain, case)).status == "ok"
+    variant = FunctionKernel(functions.launch, case, functions.FAMILY.default)
+    assert "it returned NoneType for LSE" in PreparedCase(case, CPU).run(variant).detail
 
 
 def fa3_func(q, k, v, softmax_scale, causal, window_size, num_splits, return_attn_probs, softcap=0.0, **packed):

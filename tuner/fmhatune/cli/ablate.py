@@ -67,7 +67,7 @@ def _row(found: "Ablation", entry: "Entry") -> list[object]:
         f"{statistics.geometric_mean(matched):.3f} ({len(matched)}, {min(matched):.3f} to {max(matched):.3f})"
         if matched
         else None,
-        output.knobs(vars(result.resources)),
+        output.knobs(vars(result.resources)) if any(vars(result.resources).values()) else None,
     ]
 
 

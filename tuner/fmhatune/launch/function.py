@@ -48,7 +48,7 @@ def _described(value: Any) -> str:
 class FunctionKernel:
     """A function on the calls of one case. It gets the keywords that it names, and with `**` all that are set.
 
-    It returns O, or O and the LSE. One that is not asked for the LSE, or does not take `return_lse`, is spared it.
+    It returns O, or O and the LSE. One that has no `knobs` and does not take `return_lse` is spared the LSE.
     """
 
     sm_count = 0  # It sizes its own grid.
@@ -58,34 +58,38 @@ class FunctionKernel:
             raise NotImplementedError("a Python function is raced in the forward pass only")
         self._function, self._case, self._knobs = function, case, knobs or {}
         try:
-            parameters = inspect.signature(function).parameters
+            parameters = inspect.signature(getattr(function, "forward", function)).parameters  # It may be a Module.
         except ValueError:  # A function of an extension module may not tell.
             parameters = inspect.Signature().parameters
-        self._named = set(parameters)
+        self._parameters = parameters
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._wanted = ["o", "lse"] if case.problem.lse and self._takes("return_lse") else ["o"]
+        self._wanted = ["o", "lse"] if case.problem.lse and (knobs or self._takes("return_lse")) else ["o"]
         self.signature = tuple(
             a for a in signature_of(case.problem.spec) if a.role != "output" or a.name in self._wanted
         )
 
     def _takes(self, keyword: str) -> bool:
-        return self._takes_any or keyword in self._named
+        return self._takes_any or keyword in self._parameters
+
+    def _is_set(self, keyword: str, value: Any) -> bool:
+        return value is not None and value is not False and (keyword != "scale" or self._case.scale is not None)
+
+    def _gets(self, keyword: str, value: Any) -> bool:
+        """A function keeps its own default for what is None, as it may spell that in another way."""
+        if (parameter := self._parameters.get(keyword)) is None:
+            return self._takes_any and self._is_set(keyword, value)
+        return value is not None or parameter.default is parameter.empty
 
     def ignored(self, call: Call) -> list[str]:
         """The keywords that change this call's result, and that the function does not take."""
-        options = _options(self._case, call).items()
-        asked = [name for name, value in options if value is not None and value is not False]
-        return [name for name in asked if name not in ("scale", "return_lse") and not self._takes(name)]
+        asked = (name for name, value in _options(self._case, call).items() if self._is_set(name, value))
+        return [name for name in asked if name != "return_lse" and not self._takes(name)]
 
     def result(self, call: Call, **more: Any) -> Any:
         """What the function returns. A packed batch has no dimension for the batch."""
         problem = self._case.problem
         packed = ("q" if problem.cache else "qkv") if problem.varlen else ""
-        keywords = {
-            name: value
-            for name, value in _options(self._case, call).items()
-            if name in self._named or (self._takes_any and value is not None and value is not False)
-        }
+        keywords = {name: value for name, value in _options(self._case, call).items() if self._gets(name, value)}
         operands = (call[name][0] if name in packed else call[name] for name in "qkv")
         return self._function(*operands, **keywords, **self._knobs, **more)
 
