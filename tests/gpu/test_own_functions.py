@@ -16,12 +16,16 @@ def no_built_in_peers(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("example", "package"), [("triton_attention.py", "triton"), ("fa4_options.py", "flash-attn-4")]
+    ("example", "package", "knob"),
+    [("triton_attention.py", "triton", "tile_m=128"), ("fa4_options.py", "flash-attn-4", "tile_m=0")],
+    ids=["triton", "fa4"],
 )
-def test_an_example_tunes_end_to_end(tune, example, package):
+def test_an_example_tunes_end_to_end(tune, example, package, knob):
     if not machine.installed(package):
         pytest.skip(f"needs {package}")
-    found = tune(f"fmha {PROBLEM} --trials 3 --json --family", EXAMPLES / example, "--peer", EXAMPLES / example).json
+    found = tune(
+        f"fmha {PROBLEM} --trials 3 --set {knob} --json --family", EXAMPLES / example, "--peer", EXAMPLES / example
+    ).json
     assert [trial["status"] for trial in found["trials"]] == ["ok"] * 3, [trial["detail"] for trial in found["trials"]]
     assert (found["best"]["evidence"], found["best"]["final"] is not None) == ("measured", True)
     (itself,) = found["peers"]
