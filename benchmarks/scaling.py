@@ -31,7 +31,7 @@ SHAPES, TRIALS = 50, 25
 
 def recorded(store: Store, problem: Problem) -> Landscape:
     """The committed search of a problem, with the time from one of its trials to the next."""
-    study = store.bests(about([problem]))[-1].study
+    study = store.bests({**about([problem]), "arch": ["sm90"]})[-1].study
     trials = store.history(study)
     stamps = store.rows(select(schema.results.c.created_at).where(schema.results.c.id.in_([t.id for t in trials])))
     ends = sorted(datetime.fromisoformat(row["created_at"]).timestamp() for row in stamps)

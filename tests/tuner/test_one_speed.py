@@ -49,9 +49,9 @@ def test_a_trial_that_no_final_has_confirmed_is_not_ahead_of_the_winner(tune):
 @pytest.mark.usefixtures("shipped")
 def test_no_shipped_loser_seems_to_win(tune):
     frame = fmhatune.results().dropna(subset="tflops")
-    for _, study in frame.groupby([name for name in (*FIELDS, "source_hash") if name in frame], dropna=False):
+    for _, study in frame.groupby([name for name in (*FIELDS, "gpu", "source_hash") if name in frame], dropna=False):
         assert study.tflops.is_monotonic_decreasing
-    tenth = tune("query --hd 128 --seq 4k --no-causal --arch sm90 --json").json[9]
+    tenth = tune("query --hd 128 --seq 4k --no-causal --gpu H200 --json").json[9]
     assert (tenth["tflops"], tenth["raw_tflops"]) == pytest.approx((729.7, 775.1), abs=0.05)
 
 
@@ -77,7 +77,7 @@ def test_knobs_come_in_their_generators_order(tune):
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("width", [30, 60, 80, 120])
 def test_a_table_fits_the_terminal_and_loses_no_word(tune, monkeypatch, width):
-    query = "query --hd 64 --seq 4k --no-causal --arch sm90"
+    query = "query --hd 64 --seq 4k --no-causal --gpu H200"
     whole = tune(query).out.splitlines()[2:]
     monkeypatch.setenv("COLUMNS", str(width))
     fitted = tune(query).out.splitlines()[2:]
