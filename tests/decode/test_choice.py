@@ -43,6 +43,12 @@ def test_a_shipped_prefill_is_not_taken_for_a_decode():
     assert not is_decode(Shipped().config("sm90", None, PREFILL))
 
 
+def test_a_table_of_paged_prompts_does_not_take_dense_ones_from_the_forward_generator():
+    prompt, card = replace(PREFILL, hd=128), "NVIDIA H100 80GB HBM3"
+    assert generator_of(Shipped().config("sm90", card, replace(prompt, page_size=16))) == "prefill"
+    assert generator_of(Shipped().config("sm90", card, prompt)) == "forward"
+
+
 @pytest.mark.dsl
 def test_the_generators_compete_only_on_few_queries():
     with closing(open_provider()) as provider:

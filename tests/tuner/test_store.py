@@ -234,9 +234,18 @@ def test_a_workload_narrows_a_comparison_of_stored_results(tune):
     assert len(tune("compare a.db b.db --workload mix.csv --json").json["shapes"]) == 1
 
 
-def test_the_committed_results_are_measurements_of_todays_kernels(tune):
+@pytest.mark.parametrize("table", sorted((ROOT / "configs").glob("*.json")), ids=lambda path: path.stem)
+def test_the_committed_results_are_measurements_of_todays_kernels(tune, table):
     shutil.copy(ROOT / "results.db", "results.db")
-    done = tune("export --arch sm90 --json --out configs.json")
+    committed = json.loads(table.read_text())
+    done = tune("export --arch sm90 --json --out configs.json --gpu", committed["gpu"])
     assert "stale" not in done.err
-    assert done.json in [json.loads(path.read_text()) for path in (ROOT / "configs").glob("*.json")]
+    assert done.json == committed
     assert {result["evidence"] for result in done.json["results"]} == {"measured"}
+
+
+def test_an_export_of_everything_names_the_cards_that_it_leaves_out(tune, no_gpu):
+    add(replace(STUDY, gpu="NVIDIA H200"))
+    add(replace(STUDY, gpu="NVIDIA H100"))
+    assert "also holds results of the NVIDIA H200: pass --gpu" in tune("export --out table.json").err
+    assert "also holds" not in tune("export --gpu h100 --out table.json").err

@@ -29,6 +29,7 @@ def _best(
     shape: Shape, db: Path, timing: str | None, label: str | None, gpu: str | None, family: Path | None
 ) -> list[Result]:
     """The best result of each problem that the flags name, or of every stored problem if they name none."""
+    from fmhatune.store.browse import studies
     from fmhatune.store.choose import best_for, measured_elsewhere
     from fmhatune.store.results import Store
 
@@ -44,6 +45,10 @@ def _best(
         output.remark(f"warning: stale result, so tune again ({reason})")
     if best[0].evidence != "measured":
         _point_to(measured_elsewhere(store, set(problems), filters, best[0].study.arch), db)
+    elif not (problems or gpu):
+        cards = {study.gpu for study in studies(store) if study.gpu and study.arch == best[0].study.arch}
+        if others := sorted(cards - {best[0].study.gpu}):
+            output.note(f"{db} also holds results of the {' and the '.join(others)}: pass --gpu to choose a card")
     return best
 
 

@@ -105,7 +105,8 @@ class Table:
         those of the nearest regime stand in. `sms` is by default the estimate's count.
         """
         tables = [(each, self.by_spec[each.spec]) for each in stand_ins(problem) if each.spec in self.by_spec]
-        alike = [(each, table.by_regime.get(regime(self.arch, self.family, each))) for each, table in tables]
+        own_regime = regime(self.arch, self.family, problem)
+        alike = [(each, table.by_regime.get(own_regime)) for each, table in tables]
         others = [] if alike_only else [(each, one) for each, table in tables for one in table.by_regime.values()]
         for each, choices in [*alike, *sorted(others, key=lambda pair: pair[1].distance(pair[0]))]:
             for choice in [choices.choose(each, sms), *choices.configs] if choices else []:
