@@ -70,7 +70,7 @@ class Reach(NamedTuple):
         spec = dealing.spec
         if not spec.window:
             return cls(None, Int32(0) if spec.causal else None)
-        in_pieces = (given.paged != 0) & (given.k.shape[1] % PIECE_ROWS == 0) if spec.cache else None
+        in_pieces = (given.paged != 0) & (given.k.shape[1] % PIECE_ROWS == 0) if spec.cache else None  # type: ignore[attr-defined]
         return cls(given.left, given.right, None if in_pieces is None else select(in_pieces, -PIECE_ROWS, -1))
 
 

@@ -117,14 +117,14 @@ class KvLoader:
 
     @property
     def _bytes(self) -> int:
-        return self.first_stage.rows * self.first_stage.columns * self._source.tensor.element_type.width // 8
+        return self.first_stage.rows * self.first_stage.columns * self._source.tensor.element_type.width // 8  # type: ignore[no-any-return]
 
     def _tile(self, step: Int32) -> Tile:
         return self.first_stage._replace(address=self.first_stage.address + self.pipeline.stage(step) * self._bytes)
 
     def _slot(self, work: Work, key: Int32) -> Slot:
         """The slot of a key that is counted from the work item's origin. Past the item's end there is none."""
-        return self.params.batch.slot(work.sequence, work.origin + key, key < work.keys)
+        return self.params.batch.slot(work.sequence, work.origin + key, key < work.keys)  # type: ignore[no-any-return]
 
     def _expect_tma(self, step: Int32) -> None:
         self.pipeline.producer_acquire(step)

@@ -33,9 +33,9 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, given: Given) -> "Table":
-        capacity = cute.size(given.plan_entries) // ENTRY_WORDS
+        capacity = cute.size(given.plan_entries) // ENTRY_WORDS  # type: ignore[attr-defined]
         layout = cute.make_layout((capacity, ENTRY_WORDS), stride=(ENTRY_WORDS, 1))
-        return cls(given.plan_header, cute.make_tensor(given.plan_entries.iterator, layout))
+        return cls(given.plan_header, cute.make_tensor(given.plan_entries.iterator, layout))  # type: ignore[attr-defined]
 
     def write(self, index: Int32, entry: Entry) -> None:
         for word, value in enumerate((*entry[:-1], *entry.sequence)):

@@ -81,6 +81,7 @@ def default_config(spec: Spec) -> family.Config:
     if max(spec.hd, spec.head_size_v) <= 64:
         tiling = {"tile_m": 192, "tile_n": 128, "kv_stages": 4}
     else:
-        tile_n = 80 if spec.head_size_v > 128 else 96 if spec.hd > 128 else 128
+        # With an O of 256 columns, the forward kernel's 80 keys make a consumer spill here.
+        tile_n = 64 if spec.head_size_v > 128 else 96 if spec.hd > 128 else 128
         tiling = {"tile_m": 128, "tile_n": tile_n, "kv_stages": 2}
     return {GENERATOR: NAME, **tiling, **DEALING_DEFAULTS}
