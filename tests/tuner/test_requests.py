@@ -168,7 +168,7 @@ def test_only_a_default_batch_that_no_card_could_hold_is_made_smaller():
 
 
 def test_serving_is_bound_by_memory_and_the_grid_is_not():
-    assert [problem.seq for problem in SUITES["serving"] if not is_memory_bound(problem)] == [128]
+    assert [problem.seq for problem in SUITES["serving"] if not is_memory_bound(problem)] == [128, 4096]
     assert not any(map(is_memory_bound, SUITES["grid"] + SUITES["llama"]))
 
 
