@@ -164,6 +164,10 @@ class Consumer:
             wait_group(0)
             self._compute_ds(step)
         if len(self.gradients) == 1:
+            if self.plan.over_keys:
+                # An arrival can overtake a load of the LSE or delta, which TMA would then overwrite. Other releases
+                # follow a GEMM that needed those values.
+                cute.arch.fence_proxy("async.shared", space="cta")
             _release((self.dp or self.s).streamed, step.number)
         for gradient in self.gradients:
             gradient.publish_factor(step)
