@@ -1,11 +1,11 @@
 """The training suite through the public call and autograd, beside FlashAttention-4 and cuDNN. It needs a GPU.
 
-    python benchmarks/training.py [--table TABLE.json] [--bundle FILE] [--seconds 0.6]
+    python benchmarks/training.py [--table TABLE.json] [--bundle FILE] [--seconds 0.6] [--hd N]
 
 With no table, the call takes what a user gets with no tuning. The kernels come from the bundle, or are built. Each
 contender runs alone from a CUDA graph, twice, with the first half of each turn thrown away: both passes together, and
-then in turns half as long the backward pass alone. Before that, the gradients of its last sequence are held against
-the gate's reference, starting from its own forward pass.
+then in turns half as long the backward pass alone. Before that, the gradients of the batch's last sequence are held
+against the gate's reference.
 """
 
 import argparse
@@ -160,12 +160,14 @@ def main():
     parser.add_argument("--table", type=Path)
     parser.add_argument("--bundle", type=Path)
     parser.add_argument("--seconds", type=float, default=0.6, help="of a turn")
+    parser.add_argument("--hd", type=int, choices=(64, 128, 256), help="only the shapes of this head size")
     options = parser.parse_args()
+    problems = [problem for problem in SUITES["training"] if options.hd in (None, problem.hd)]
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}. Speeds are in TFLOP/s.")
     with closing(open_provider(options.bundle)) as provider:
         attention = fmhatune.load(options.table) if options.table else Attention(sources.register(Untuned(provider)))
-        rows = [measure(problem, attention, provider, options.seconds) for problem in SUITES["training"]]
+        rows = [measure(problem, attention, provider, options.seconds) for problem in problems]
     for title in rows[0]:
         ratios = [row[title] for row in rows]
         print(
