@@ -10,7 +10,6 @@ from fmhatune_kernels.backward.q_tiles import FLOATS, THREADS, QTiles, copy_floa
 from fmhatune_kernels.backward.workspace import Workspace
 from fmhatune_kernels.device.branches import for_each, when
 from fmhatune_kernels.device.sequences import Sequences
-from fmhatune_kernels.device.signature import Given
 from fmhatune_kernels.device.vectors import VECTOR, copy_vector
 
 # The order of a Q tile's values in `dq_accum`: from the number of a vector of 4 floats, the row and column of each.
@@ -29,7 +28,7 @@ def _load_floats(pointer: cute.Pointer, vector: Any) -> cute.Tensor:
     return values
 
 
-def _convert_dq(workspace: Workspace, order: DqOrder, given: Given, stream: Any) -> None:
+def _convert_dq(workspace: Workspace, order: DqOrder, given: Any, stream: Any) -> None:
     """Scales and rounds dQ. A CTA puts a Q tile's values in order in shared memory, and then stores whole rows."""
     tile_m, size = workspace.tile_m, workspace.tile_m * workspace.dq_columns
     pitch = workspace.dq_columns + VECTOR  # The padding spreads a column over the banks.
@@ -92,7 +91,7 @@ def _sum_group(by_head: cute.Tensor, gradient: cute.Tensor, batch: Int32, row: I
         target.store(total.load().to(gradient.element_type))
 
 
-def _sum_heads(given: Given, stream: Any) -> None:
+def _sum_heads(given: Any, stream: Any) -> None:
     """Adds up dK and dV over each group of query heads. A CTA takes one key, unless that belongs to no sequence."""
 
     @cute.kernel(preprocess=False)
@@ -114,7 +113,7 @@ def _sum_heads(given: Given, stream: Any) -> None:
     kernel.launch(grid=(batch * rows, 1, 1), block=(64, 1, 1), stream=stream, use_pdl=True)
 
 
-def _sum_sink_terms(workspace: Workspace, given: Given, stream: Any) -> None:
+def _sum_sink_terms(workspace: Workspace, given: Any, stream: Any) -> None:
     """Adds up each sink's gradient over its head's rows. One CTA does so, which makes the order the same every time."""
 
     @cute.kernel(preprocess=False)
@@ -147,7 +146,7 @@ def _sum_sink_terms(workspace: Workspace, given: Given, stream: Any) -> None:
     kernel.launch(grid=(given.q.shape[2], 1, 1), block=(THREADS, 1, 1), smem=4 * _WARPS, stream=stream, use_pdl=True)
 
 
-def finish(workspace: Workspace, given: Given, stream: Any, dq_order: DqOrder | None = None) -> None:
+def finish(workspace: Workspace, given: Any, stream: Any, dq_order: DqOrder | None = None) -> None:
     """Launches those of the kernels that the workspace calls for. One with `dq_columns` needs a `dq_order`."""
     if dq_order:
         _convert_dq(workspace, dq_order, given, stream)

@@ -12,7 +12,6 @@ from fmhatune_kernels.backward.passes import Stages
 from fmhatune_kernels.device.mask import seqlen_info
 from fmhatune_kernels.device.scaling import scaling_of
 from fmhatune_kernels.device.scheduler import make_scheduler_params
-from fmhatune_kernels.device.signature import Given
 from fmhatune_kernels.device.tma import TmaTensor, tma_view
 
 TileLayout = Callable[[Any, str], cute.ComposedLayout]  # of one stage of a pass's region, as (rows, columns)
@@ -27,7 +26,7 @@ def _tma_tensor(plan: Any, tile_layout: TileLayout, region: str, tensor: cute.Te
     return TmaTensor(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), view, layout, (rows, columns)))
 
 
-def _params(plan: Any, tile_layout: TileLayout, given: Given, ctas: Int32) -> Params:
+def _params(plan: Any, tile_layout: TileLayout, given: Any, ctas: Int32) -> Params:
     tensors = (given.k, given.v, given.q, given.do) if plan.over_keys else (given.q, given.do, given.k, given.v)
     dk, dv = (given.dk_by_head, given.dv_by_head) if plan.config.heads == "one" else (given.dk, given.dv)
     seqlens = seqlen_info(plan.spec, given)
@@ -39,10 +38,10 @@ def _params(plan: Any, tile_layout: TileLayout, given: Given, ctas: Int32) -> Pa
     if plan.adds_to_dq:  # A head's accumulator takes as much of the L2 as its streamed tensors do.
         scheduler = scheduler._replace(heads_in_l2=(scheduler.heads_in_l2 + 1) // 2)
     return Params(
-        *(
-            _tma_tensor(plan, tile_layout, region, tensor)
+        **{
+            region: _tma_tensor(plan, tile_layout, region, tensor)
             for region, tensor in zip(Stages._fields, tensors, strict=True)
-        ),
+        },
         score_gradient=dk if plan.over_keys else given.dq,
         dv=dv if plan.has_dv else None,
         dq_accum=given.dq_accum if plan.adds_to_dq else None,
@@ -58,7 +57,7 @@ def _params(plan: Any, tile_layout: TileLayout, given: Given, ctas: Int32) -> Pa
 
 
 def launch_pass(
-    plan: Any, tile_layout: TileLayout, run_cta: Callable[[Any, Params], None], given: Given, stream: Any
+    plan: Any, tile_layout: TileLayout, run_cta: Callable[[Any, Params], None], given: Any, stream: Any
 ) -> None:
     """Launches a kernel that calls `run_cta` with the plan and the parameters."""
 

@@ -89,8 +89,8 @@ class _Backward:
     def _visible(self, rows: slice, queries: slice, keys: slice) -> torch.Tensor:
         device, (left, right) = self.call["q"].device, self.problem.reach
         faced_key = torch.arange(rows.start, rows.stop, device=device) + (keys.stop - queries.stop)
-        ahead = torch.arange(keys.start, keys.stop, device=device) - faced_key[:, None]
-        return (ahead >= -left) & (ahead <= right)
+        ahead: torch.Tensor = torch.arange(keys.start, keys.stop, device=device) - faced_key[:, None]
+        return ahead.ge(-left) & ahead.le(right)
 
     def _add_chunk(self, batch: int, head: int, rows: slice, keys: slice, visible: torch.Tensor) -> None:
         call, scale, softcap = self.call, self.call["scale"], self.problem.softcap

@@ -56,7 +56,8 @@ def _spread(part: Tensor, whole_shape: Any, index: Any) -> Tensor:
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """Gives O, and the LSE as (batch, seq, heads). Rows that are left out have zeros."""
     call = _MaskedCall(q, k, v, *rest)
-    o, lse = training.launch_forward(*call.operands.values(), call.vectors, call.options, call.source)
+    queries, keys, values = call.operands.values()
+    o, lse = training.launch_forward(queries, keys, values, call.vectors, call.options, call.source)
     training.note_backend(lse := _spread(lse.transpose(1, 2), q.shape[:-1], call.queries))
     return _spread(o, (*q.shape[:-1], v.shape[-1]), call.queries), lse
 
