@@ -1,4 +1,4 @@
-"""The Hopper backward kernels on a card."""
+"""The backward kernels on a card."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from fmhatune.launch.on_gpu import GpuKernel
 from fmhatune.operations.backward.cases import hard_cases
 from fmhatune.operations.forward.cases import problem_for
 from fmhatune.operations.operation import Case
-from support.backward_samples import FEW, OTHER_PATHS, more
+from support.backward_samples import more, paths
 from support.random_cases import random_case
 from support.samples import name
 
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.gpu
 
 
 def variants():
-    if machine.gpu_arch() != "sm90":
+    if not (arch := machine.gpu_arch()):
         return []
-    return [*FEW, *OTHER_PATHS, *(pytest.param(each, marks=pytest.mark.slow) for each in more())]
+    return [*paths(arch), *(pytest.param(each, marks=pytest.mark.slow) for each in more(arch))]
 
 
 @pytest.mark.parametrize("variant", variants(), ids=name)

@@ -70,10 +70,14 @@ class _Softmax:
             cut |= right > top + band.high
 
         def mask_row(index: int) -> None:
-            row, origin = self._row(work, index), left + fragments.first_column()
-            begin, end = band.column_begin(row) - origin, band.column_end(row) - origin
+            # All from the step's origin, so that no row's limits are kept in registers from step to step.
+            origin = left + fragments.first_column()
+            diagonal = self._row(work, 0) - origin + index * 8
+            begin, end = Int32(0) if band.low is None else diagonal + band.low, band.columns - origin
+            if band.high is not None:
+                end = cutlass.min(end, diagonal + band.high + 1)
             if over_keys:
-                begin = Int32(cutlass.select_(row < band.rows, begin, self._plan.own_columns))
+                begin = Int32(cutlass.select_(self._row(work, index) < band.rows, begin, self._plan.own_columns))
             for group in range(self._groups):
                 for side in range(2):
                     column, seen = group * GROUP + side, Boolean(True)
@@ -177,6 +181,7 @@ class _Softmax:
         if self._plan.needs_ds:
             self._make_ds(step, factors)
         if self._plan.over_keys:
+            # Not before the stores that needed the LSE and delta: an arrival can overtake a load whose value is unused.
             self._cta.pipeline("row_values").consumer_release(step.number)
 
 
