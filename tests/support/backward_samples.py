@@ -33,9 +33,10 @@ BLACKWELL_FEW = [
     backward(104, "fp16", False, arch="sm100", varlen=True, window=True, sinks=True),
 ]
 _ONE_WARPGROUP = {"thread_layout": "1wg", "dq_path": "red", "p_path": "smem", "mma_order": "assumed", **_BY_HEAD}
+_TRANSPOSED = {"tile_m": 64, "dq_transposed": True, "ds_path": "tmem"}
 BLACKWELL_OTHER_PATHS = [
     backward(128, causal=False, arch="sm100", softcap=True, deterministic=True),
-    backward(40, "fp16", False, _ONE_WARPGROUP, "sm100", hd_v=88),
+    backward(88, "fp16", False, _ONE_WARPGROUP | _TRANSPOSED, "sm100", hd_v=40),
     backward(256, arch="sm100"),
     backward(128, arch="sm103"),
 ]
