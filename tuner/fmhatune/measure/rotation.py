@@ -1,5 +1,6 @@
 """The calls that make up one sample, recorded as a CUDA graph. They rotate through more tensors than the L2 holds."""
 
+import gc
 import math
 from collections.abc import Callable
 
@@ -70,9 +71,13 @@ def record(warm_up: Callable[[], object], sample: Callable[[], object]) -> torch
     with torch.cuda.stream(stream):
         warm_up()
         stream.synchronize()
-        graph.capture_begin()
-        sample()
-        graph.capture_end()
+        gc.disable()  # Freeing an earlier problem's graph or library in the middle of a capture would spoil it.
+        try:
+            graph.capture_begin()
+            sample()
+            graph.capture_end()
+        finally:
+            gc.enable()
     graph.replay()
     torch.cuda.synchronize()
     return graph
