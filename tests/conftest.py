@@ -42,6 +42,12 @@ def away_from_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def whole_lines(monkeypatch):
+    """pytest-xdist's workers inherit a width, at which tables would wrap."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def spaces_listed_once():
     """Listing a space takes a second or two, and hundreds of tests ask for the same few."""

@@ -161,3 +161,12 @@ NEW, FP8 = CACHE[:, :1], CACHE.to(torch.float8_e4m3fn)
 def test_bad_calls_are_refused(tensors, keywords, cause):
     with pytest.raises(ValueError, match=cause):
         attention_with_kvcache(*tensors, **keywords)
+
+
+def test_a_packed_batch_of_single_queries_with_no_cache(device):
+    torch.manual_seed(0)
+    q, (k, v) = normal(device, 2, HEADS, HD), normal(device, 2, 300, KV_HEADS, HD)
+    starts_q, starts_k = torch.tensor([[0, 1, 2], [0, 290, 300]], dtype=torch.int32, device=device)
+    o = fmhatune.attention_varlen(q, k, v, starts_q, starts_k, 1, 290, causal=True, config={"generator": "decode"})
+    for row, keys in enumerate([slice(0, 290), slice(290, 300)]):
+        assert_right(o[None, row, None], q[None, row, None], k[None, keys], v[None, keys])

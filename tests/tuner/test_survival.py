@@ -127,3 +127,11 @@ def test_another_program_on_the_card_is_recorded(tune, script, monkeypatch):
     assert "1 other process(es) had the GPU open" in tune("fmha --hd 64 --seq 4k --config {}").out
     with closing(sqlite3.connect("results.db")) as db:
         assert db.execute("SELECT DISTINCT other_processes FROM timings").fetchall() == [(1,)]
+
+
+@pytest.mark.dsl
+def test_the_compilers_workers_inherit_no_started_driver(compiler):
+    """Importing tvm_ffi starts it. Where there is one, kernels of several CTAs on an SM then crash the compiler."""
+    modules = compiler._fork_server("sm_90a").run("builtins:eval", "list(__import__('sys').modules)", timeout=60)
+    assert "torch" in modules
+    assert "tvm_ffi" not in modules

@@ -23,8 +23,9 @@ from fmhatune_kernels.problem import Problem, Spec
 
 _BUILD_SECONDS, _FA4_SECONDS = 300, 600
 _COMPILE = "fmhatune.build.worker:compile_into"
-# The DSL imports these in mid-compile, and the first brings torch. A compile starts no CUDA, so it may inherit them.
-_IMPORTED_LATE = ("tvm_ffi", "cutlass.utils")
+# The DSL imports these in mid-compile. It imports tvm_ffi too, but that starts the driver, and a forked child which
+# starts it again crashes. The DSL does so for a kernel with several CTAs on an SM.
+_IMPORTED_LATE = ("torch", "cutlass.utils")
 _MAX_JOBS = 16  # Each takes up to 700 MB.
 
 

@@ -69,8 +69,6 @@ def completed(
     An optional input that it lacks gets a placeholder, and a condition of 0. By default the new tensors are empty.
     """
     whole = {**call, "sm_count": call.get("sm_count") or device_sm_count}
-    if "starts_k" in call and any(argument.name == "packed" for argument in signature):
-        whole.setdefault("packed", 1)
     allocate = allocate or partial(torch.empty, device=call[with_role(signature, "input")[0].name].device)
     for argument in with_role(signature, "input", "output", "workspace"):
         if argument.condition:

@@ -154,6 +154,7 @@ def scalars_of(problem: Problem, scale: float | None) -> dict[str, Any]:
         "left": left,
         "right": right,
         "softcap": problem.softcap or 1.0,
+        **({"packed": 1} if problem.spec.varlen else {}),  # With a cache, the call's own arguments say so.
     }
 
 
