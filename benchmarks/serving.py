@@ -16,7 +16,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -29,7 +28,8 @@ from fmhatune.errors import UsageError
 from fmhatune.host import machine
 from fmhatune.launch.on_gpu import device_sm_count
 from fmhatune.measure.bandwidth import read_gb_per_s
-from fmhatune.measure.contender import DUEL
+from fmhatune.measure.contender import DUEL, Pace
+from fmhatune.measure.race import Stopwatch, race_in_long_turns
 from fmhatune.measure.rotation import Rotation
 from fmhatune.operations.operation import Case
 from fmhatune.peers.kernels import peer_for
@@ -92,24 +92,11 @@ class Followed:
         return outputs
 
 
-def turn(graph, seconds):
-    """The milliseconds of each replay in the second half of a turn. The host stays a few replays ahead."""
-    marks, end = [], time.monotonic() + seconds
-    while time.monotonic() < end or len(marks) < 6:
-        graph.replay()
-        marks.append(torch.cuda.Event(enable_timing=True))
-        marks[-1].record()
-        marks[max(len(marks) - 3, 0)].synchronize()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(stop) for start, stop in pairwise(marks)][len(marks) // 2 :]
-
-
 def microseconds(rotation, kernels, seconds):
-    graphs = {name: rotation.record(kernel) for name, kernel in kernels.items()}
-    samples = {name: [] for name in graphs}
-    for name in [*graphs, *reversed(graphs)]:
-        samples[name] += turn(graphs[name], seconds)
-    return {name: statistics.median(each) * 1000 / len(rotation.calls) for name, each in samples.items()}
+    graphs = [rotation.record(kernel) for kernel in kernels.values()]
+    pace = Pace(rested=False, rounds=2, turn_seconds=seconds)
+    turns = race_in_long_turns(graphs, pace, [lambda: None] * len(graphs), Stopwatch())
+    return {name: statistics.fmean(each) / len(rotation.calls) for name, each in zip(kernels, turns, strict=True)}
 
 
 def checked_contenders(case, attention, fa4, with_peers):

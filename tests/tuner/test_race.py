@@ -8,7 +8,7 @@ import torch
 
 from fmhatune.check.gate import PreparedCase
 from fmhatune.measure.contender import FINAL, TRIAL, Pace
-from fmhatune.measure.race import joules, race
+from fmhatune.measure.race import joules, race, race_in_long_turns
 from fmhatune.measure.rotation import rotated_calls
 from fmhatune.operations.operation import Case
 from fmhatune_kernels.problem import Problem
@@ -66,8 +66,8 @@ def run(card, pace, *seconds):
 
 def test_contenders_meet_in_shuffled_rounds_and_drift_cancels():
     card = Card(slowdown_per_second=0.04)
-    one, two, three = run(card, FINAL["sustained"], 4e-3, 4.2e-3, 5e-3)
-    assert len(one) == len(two) == len(three) >= FINAL["sustained"].rounds
+    one, two, three = run(card, Pace(False, 15, 1.0, 2.0), 4e-3, 4.2e-3, 5e-3)
+    assert len(one) == len(two) == len(three) >= 15
     assert max(one) > 1.06 * min(one)
     assert statistics.median(b / a for a, b in zip(one, two, strict=True)) == pytest.approx(1.05, rel=1e-3)
     rounds = {tuple(card.order[at : at + 3]) for at in range(0, len(card.order), 3)}
@@ -87,6 +87,38 @@ def test_a_rested_race_pauses_before_each_sample_and_does_not_count_the_pause():
     one, two = run(card, FINAL["rested"], 4e-3, 5e-3)
     assert (one, two) == (pytest.approx([4000] * 11), pytest.approx([5000] * 11))
     assert card.idle == pytest.approx(22 * 0.03, rel=0.01)
+
+
+@dataclass
+class CappedGraph(Graph):
+    """Under a power cap the card's slowness drifts to what the running kernel's power allows, within 0.25 s."""
+
+    slowness_alone: float
+
+    def replay(self):
+        card, start = self.card, max(self.card.host, self.card.busy_until)
+        slowness = getattr(card, "slowness", 1.0)
+        card.slowness = slowness + (self.slowness_alone - slowness) * min(self.seconds / 0.05, 1)
+        card.busy_until = start + self.seconds * slowness
+        card.order.append(self.slowness_alone)
+
+
+def test_only_long_turns_charge_a_kernel_for_its_own_power():
+    card, seen = Card(), [set(), set()]
+    graphs = [CappedGraph(card, 4e-3, slowness) for slowness in (1.1, 1.0)]
+    hungry, frugal = map(statistics.median, race(graphs, Pace(False, 15, 1.0, 2.0), lambda: None, card))
+    assert hungry / frugal == pytest.approx(1.0, abs=0.01)
+    watches, start = [lambda own=own: own.add(card.order[-1]) for own in seen], card.host
+    hungry, frugal = race_in_long_turns(graphs, FINAL["sustained"], watches, card)
+    assert (hungry, frugal) == (pytest.approx([4400] * 6, rel=1e-3), pytest.approx([4000] * 6, rel=1e-3))
+    assert seen == [{1.1}, {1.0}]
+    assert card.host - start == pytest.approx(FINAL["sustained"].least_seconds(2), rel=0.05)
+
+
+def test_a_call_that_outlasts_its_turn_is_still_timed():
+    card = Card()
+    (samples,) = race_in_long_turns([Graph(card, 2.0)], FINAL["sustained"], [lambda: None], card)
+    assert samples == pytest.approx([2e6] * 6)
 
 
 def test_a_trial_ends_early_only_for_a_clear_loser():

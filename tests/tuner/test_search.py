@@ -168,3 +168,10 @@ def test_from_python():
     assert set(frame.tile_n) == {trial.config["tile_n"] for trial in run.trials}
     with pytest.raises(ValueError, match="hd 7"):
         fmhatune.tune(hd=7, seq=4096)
+
+
+@pytest.mark.parametrize(("timing", "long_turns"), [("sustained", True), ("rested", None)])
+def test_a_sustained_final_has_long_turns(script, tune, timing, long_turns):
+    script({})
+    assert tune(f"fmha --hd 64 --seq 4k --trials 2 --timing {timing}").status == 0
+    assert tune("best --json").json.get("long_turns") is long_turns

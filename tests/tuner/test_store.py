@@ -26,8 +26,13 @@ ROOT = Path(__file__).parents[2]
 EMULATED = replace(STUDY, arch="sm100", gpu=None, driver=None, timing=None)
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")
 def test_the_migrations_make_the_schema():
     with Store("r.db").database.transaction() as connection:
+        # Alembic cannot compare an index on an expression, so SQLite is asked whether it serves today's.
+        first = f"EXPLAIN QUERY PLAN SELECT id FROM results WHERE run_id = '' ORDER BY {schema.RANK_SQL} LIMIT 1"
+        [(*_, plan)] = connection.exec_driver_sql(first).all()
+        assert "ix_results_rank" in plan
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
@@ -249,3 +254,16 @@ def test_an_export_of_everything_names_the_cards_that_it_leaves_out(tune, no_gpu
     add(replace(STUDY, gpu="NVIDIA H100"))
     assert "also holds results of the NVIDIA H200: pass --gpu" in tune("export --out table.json").err
     assert "also holds" not in tune("export --gpu h100 --out table.json").err
+
+
+def test_results_in_short_turns_stay_readable_and_are_not_ranked_with_long_ones(tune):
+    long = replace(STUDY, long_turns=True)
+    add(long, time_us=120.0, db="long.db")
+    add(time_us=100.0, db="short.db")
+    assert "sustained timing in short turns" in tune("best --hd 64 --seq 4k --db short.db").out
+    assert "long_turns" not in tune("best --hd 64 --seq 4k --json --db short.db").json
+    assert "their timing differs" in tune("compare short.db long.db").err
+    assert tune("merge long.db short.db").status == 0
+    best = tune("best --hd 64 --seq 4k --json").json
+    assert (best["time_us"], best["timing"], best["long_turns"]) == (120.0, "sustained", True)
+    assert sorted(each["time_us"] for each in tune("query --timing sustained --json").json) == [100.0, 120.0]

@@ -105,6 +105,13 @@ class Study:
     source_hash: str
     dsl_version: str
     family: str | None = None  # the name of a user's own generator
+    long_turns: bool | None = None  # True if each finalist ran alone, at a clock of its own
+
+    @property
+    def how_timed(self) -> str | None:
+        """The timing mode in words. A sustained final with no long turns had one clock for all its contenders."""
+        in_short_turns = self.timing == "sustained" and not self.long_turns
+        return self.timing and f"{self.timing} timing{' in short turns' * in_short_turns}"
 
 
 @dataclass(frozen=True)
@@ -192,7 +199,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         raw = {"raw_tflops": tflops(self.study.problem, self.raw_time_us), "raw_time_us": self.raw_time_us}
         return {
-            **vars(self.study),
+            **{name: value for name, value in vars(self.study).items() if value or name != "long_turns"},
             "problem": self.study.problem.to_json(),
             "config": dict(self.config),
             "status": self.status,

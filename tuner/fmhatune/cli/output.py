@@ -102,7 +102,7 @@ def knobs(config: Mapping[str, object], unlike: Mapping[str, object] | None = No
 
 
 def where(study: Study) -> str:
-    return f"{study.gpu} ({study.arch}), {study.timing} timing" if study.gpu else f"{study.arch}, in the emulator"
+    return f"{study.gpu} ({study.arch}), {study.how_timed}" if study.gpu else f"{study.arch}, in the emulator"
 
 
 def speed(result: Result) -> str:

@@ -31,7 +31,7 @@ class Side:
 
 
 def _place(result: Result) -> dict[str, str | None]:
-    return {"arch": result.study.arch, "gpu": result.study.gpu, "timing": result.study.timing}
+    return {"arch": result.study.arch, "gpu": result.study.gpu, "timing": result.study.how_timed}
 
 
 def _match(olds: Sequence[Result], news: Sequence[Result]) -> tuple[Result, Result]:

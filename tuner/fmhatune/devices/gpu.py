@@ -95,8 +95,10 @@ class Gpu(Device):
             self._worker.close()
 
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
-        launches = len(contenders) * (pace.rounds + 4)
-        return list(self._call(problem, ".race", contenders, pace, launches=launches, seconds=_RACE_SECONDS))
+        replays = 1 + 3 * bool(pace.turn_seconds)  # that a turn may take beyond its seconds
+        launches = len(contenders) * (pace.rounds * replays + 4)
+        seconds = _RACE_SECONDS + pace.least_seconds(len(contenders))
+        return list(self._call(problem, ".race", contenders, pace, launches=launches, seconds=seconds))
 
     def joules(self, problem: Problem, contender: Contender) -> float | None:
         try:

@@ -19,7 +19,7 @@ from fmhatune.launch.function import FunctionKernel, kernel_of, launcher_of
 from fmhatune.launch.on_gpu import GpuKernel, require_cuda_13
 from fmhatune.measure import bandwidth
 from fmhatune.measure.contender import OURS, Contender, Pace
-from fmhatune.measure.race import Stopwatch, joules, race
+from fmhatune.measure.race import Stopwatch, joules, race, race_in_long_turns
 from fmhatune.measure.rotation import Rotation, record
 from fmhatune.measure.telemetry import Telemetry
 from fmhatune.operations import operation_of
@@ -112,7 +112,8 @@ class GpuWorker:
     def matrix_tflops(self, pace: Pace) -> float:
         a, b, c = torch.randn(3, _MATRIX, _MATRIX, device="cuda", dtype=DTYPES[self._problem.dtype])
         graph = record(lambda: torch.mm(a, b.T, out=c), lambda: [torch.mm(a, b.T, out=c) for _ in range(_PRODUCTS)])
-        return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(race([graph], pace, lambda: None, Stopwatch())[0]) / 1e6
+        [(samples, _)] = self._race([graph], pace)
+        return _PRODUCTS * 2 * _MATRIX**3 / statistics.median(samples) / 1e6
 
     def read_gb_per_s(self, pace: Pace) -> float:
         return bandwidth.read_gb_per_s(pace)
@@ -121,11 +122,20 @@ class GpuWorker:
         energy = joules(self._graph(contender), Telemetry(self._uuid).joules, Stopwatch())
         return energy and energy / len(self._rotation.calls)
 
+    def _race(self, graphs: Sequence[torch.cuda.CUDAGraph], pace: Pace) -> list[tuple[list[float], Telemetry]]:
+        """Each graph's samples, and the card's sensors while they were taken."""
+        if pace.turn_seconds:
+            telemetries = [Telemetry(self._uuid) for _ in graphs]
+            rounds = race_in_long_turns(graphs, pace, [each.read for each in telemetries], Stopwatch())
+        else:
+            telemetries = [Telemetry(self._uuid)] * len(graphs)
+            rounds = race(graphs, pace, telemetries[0].read, Stopwatch())
+        return list(zip(rounds, telemetries, strict=True))
+
     def race(self, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
-        telemetry, calls = Telemetry(self._uuid), len(self._rotation.calls)
-        graphs = [self._graph(contender) for contender in contenders]
+        calls, graphs = len(self._rotation.calls), [self._graph(contender) for contender in contenders]
         if pace.thrifty:
             pace = replace(pace, heat_seconds=min(pace.heat_seconds, (time.monotonic() - self._busy_until) / 2))
-        rounds = race(graphs, pace, telemetry.read, Stopwatch())
+        raced = self._race(graphs, pace)
         self._busy_until = time.monotonic()
-        return [telemetry.beside([round(sample / calls, 3) for sample in samples]) for samples in rounds]
+        return [telemetry.beside([round(sample / calls, 3) for sample in samples]) for samples, telemetry in raced]

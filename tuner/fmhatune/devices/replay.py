@@ -123,7 +123,7 @@ class ReplayGpu(Device):
 
     def race(self, problem: Problem, contenders: Sequence[Contender], pace: Pace) -> list[Timing]:
         if self._trial_seconds:
-            time.sleep(self._trial_seconds if pace.thrifty else pace.heat_seconds + pace.seconds)
+            time.sleep(self._trial_seconds if pace.thrifty else pace.least_seconds(len(contenders)))
         times = [self._time(contender) or 0 for contender in contenders]
         return [Timing([us * noise for noise in self._chance.choices(self._noise, k=pace.rounds)]) for us in times]
 

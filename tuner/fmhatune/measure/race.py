@@ -1,8 +1,10 @@
 """Times kernels in rounds of shuffled samples. Alone, one kernel reads up to 13% apart as the card heats and cools."""
 
 import random
+import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from fmhatune.measure.contender import Pace
 from fmhatune.measure.ratio import clearly_lost
 
 _REST_SECONDS = 0.03
+_REPLAYS_AHEAD = 2  # of the card, in a long turn
 _ENERGY_SECONDS, _ENERGY_LIMIT_SECONDS, _QUEUED_SAMPLES = 0.19, 2.0, 6
 
 
@@ -80,6 +83,36 @@ def race(
         if pace.thrifty and clearly_lost(microseconds[0], microseconds[1]):
             break
     collect(*running)
+    return microseconds
+
+
+def _turn(graph: torch.cuda.CUDAGraph, seconds: float, watch: Callable[[], None], stopwatch: Stopwatch) -> float:
+    """Runs a graph alone, and gives its median microseconds in the turn's second half, when the clock has settled."""
+    start, marks = stopwatch.now(), [stopwatch.mark()]
+    while (elapsed := stopwatch.now() - start) < seconds or len(marks) < 3:
+        graph.replay()
+        marks.append(stopwatch.mark())
+        if elapsed > seconds / 2:
+            watch()
+        marks[max(len(marks) - 1 - _REPLAYS_AHEAD, 0)].synchronize()
+    marks[-1].synchronize()
+    kept = pairwise(marks[len(marks) // 2 :])
+    return float(statistics.median(before.elapsed_time(after) for before, after in kept) * 1000)
+
+
+def race_in_long_turns(
+    graphs: Sequence[torch.cuda.CUDAGraph], pace: Pace, watches: Sequence[Callable[[], None]], stopwatch: Stopwatch
+) -> list[list[float]]:
+    """Like `race`, but the power cap gives each graph a clock of its own. Each one's watch is called while it counts.
+
+    In turns of one replay all would share a clock, which flatters the one that draws most power.
+    """
+    chance = random.Random()
+    microseconds: list[list[float]] = [[] for _ in graphs]
+    _turn(graphs[0], pace.heat_seconds, lambda: None, stopwatch)
+    for _ in range(pace.rounds):
+        for each in chance.sample(range(len(graphs)), len(graphs)):
+            microseconds[each].append(_turn(graphs[each], pace.turn_seconds, watches[each], stopwatch))
     return microseconds
 
 

@@ -12,6 +12,7 @@ from fmhatune.build.provider import KernelProvider
 from fmhatune.catalog.space import Space, is_ordered, spell
 from fmhatune.devices.pool import Pool
 from fmhatune.errors import UsageError
+from fmhatune.measure.contender import FINAL
 from fmhatune.qualify.knob_values import KnobValues, Setting
 from fmhatune.qualify.problems import GRID, HEADLINE, ONE_FOR_EACH_SPEC, P_PATH, PACKED
 from fmhatune.qualify.shortlist import ShortlistCompiler
@@ -26,8 +27,9 @@ from fmhatune.workers.threads import in_background
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import Problem
 
-_FINAL_SECONDS = 10.0  # that a search leaves for its final, with the peers' checks and the energy readings
-_SHORTEST_SEARCH_SECONDS = 20.0  # with its final
+# What a search leaves for its final: a race of five variants and three peers, their checks and the energy readings.
+_FINAL_SECONDS = FINAL["sustained"].least_seconds(8) + 7.0
+_SHORTEST_SEARCH_SECONDS = _FINAL_SECONDS + 10.0
 _WINNERS = 2  # of the nearest shapes, which a cell tries before it is searched
 _JOBS_FOR_EACH_FA4_BUILD = 4
 

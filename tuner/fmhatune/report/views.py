@@ -60,7 +60,7 @@ class Card:
     def name(self) -> str:
         study = self._any
         emulated = f"{'Hopper' if study.arch == 'sm90' else 'Blackwell'} ({study.arch}) in the emulator"
-        parts = [study.gpu or emulated, study.timing, study.family, study.label]
+        parts = [study.gpu or emulated, study.how_timed, study.family, study.label]
         versions = [study.source_hash[:6], f"DSL {study.dsl_version}", *[f"driver {study.driver}"] * bool(study.driver)]
         return ", ".join(filter(None, [*parts, staleness(study) and f"stale ({', '.join(versions)})"]))
 
@@ -214,12 +214,12 @@ class Views:
     def _bests_by_place(self) -> dict[tuple[Any, ...], list[Result]]:
         places: dict[tuple[Any, ...], list[Result]] = {}
         for study, best in self._bests.items():
-            places.setdefault((study.problem, study.arch, study.gpu, study.timing), []).append(best)
+            places.setdefault((study.problem, study.arch, study.gpu, study.how_timed), []).append(best)
         return places
 
     def _against_others(self, key: str, best: Result) -> Section:
         study, winners = best.study, dict[str, Result]()
-        same_place = self._bests_by_place.get((study.problem, study.arch, study.gpu, study.timing), [])
+        same_place = self._bests_by_place.get((study.problem, study.arch, study.gpu, study.how_timed), [])
         for other in sorted(same_place, key=lambda result: result.rank):
             if other.study in self._card_ids and self.key_of(other.study) != key:
                 winners.setdefault(self.key_of(other.study), other)

@@ -15,7 +15,7 @@ from fmhatune.devices.gpu import Gpu
 from fmhatune.errors import UsageError
 from fmhatune.estimate.analytic import estimated_tflops
 from fmhatune.host import machine
-from fmhatune.measure.contender import OURS, Contender
+from fmhatune.measure.contender import FINAL, OURS, Contender
 from fmhatune.peers.own import OwnPeer
 from fmhatune.records import TIMINGS, Evidence, Result, Study, Variant, Verdict, tflops
 from fmhatune_kernels.family import Config, Family, generator_of
@@ -126,9 +126,10 @@ class TuningContext:
     def studies(self, problem: Problem, label: str | None, generator: str) -> list[Study]:
         """The study of a family's new results, and after it those whose results are of the same code."""
         name, driver, timing = (self.gpu.card.name, self.gpu.card.driver, self.timing) if self.gpu else (None,) * 3
+        long_turns = True if timing and FINAL[timing].turn_seconds else None
         built_by = (self.provider.dsl_version, self.provider.family_name)
         hashes = self.provider.source_hashes(self.arch, generator)
-        return [Study(problem, self.arch, name, driver, timing, label, each, *built_by) for each in hashes]
+        return [Study(problem, self.arch, name, driver, timing, label, each, *built_by, long_turns) for each in hashes]
 
     def study(self, problem: Problem, label: str | None = None, generator: str | None = None) -> Study:
         """The study of a family's new results: by default, of the first family that serves the problem."""

@@ -65,6 +65,7 @@ def variants(store: Store, studies: Collection[Study]) -> list[Tried]:
     """
     found = []
     for study in studies:
+        # SQLite takes a group's other columns from the row that has its minimum.
         query = select(schema.results, func.min(RANK)).where(of_runs(of_study(study)))
         rows = store.rows(query.group_by(schema.results.c.config).order_by(schema.results.c.created_at))
         with store.database.decoding():

@@ -55,8 +55,8 @@ def best_of_each(bests: Sequence[Result]) -> list[Result]:
 
     The architecture is that of the latest study, unless that holds estimates which a label keeps apart. The card is
     this machine's if it has results, or else that of the latest. Among a problem's studies, a current kernel goes
-    before a stale one, then sustained timing before rested, then the latest. Families that compete share a final race,
-    so among theirs the fastest wins.
+    before a stale one, then sustained timing before rested, then long turns before short, then the latest. Families
+    that compete share a final race, so among theirs the fastest wins.
     """
     deciding = [result for result in bests if result.study.gpu or not result.study.label] or bests
     passed = [result for result in bests if result.study.arch == deciding[-1].study.arch]
@@ -65,8 +65,12 @@ def best_of_each(bests: Sequence[Result]) -> list[Result]:
     passed = [result for result in passed if result.study.gpu in here] or passed
     passed = [result for result in passed if result.study.gpu == passed[-1].study.gpu]
     best: dict[Problem, Result] = {}
+
+    def doubts(result: Result) -> tuple[bool, ...]:
+        return bool(result.stale), result.study.timing == "rested", not result.study.long_turns
+
     latest_first = passed[::-1]
-    for result in sorted(latest_first, key=lambda result: (bool(result.stale), result.study.timing == "rested")):
+    for result in sorted(latest_first, key=doubts):
         best.setdefault(result.study.problem, result)
     rivals = rivals_among(passed, best.values())
     return in_order(min([result, *rivals[result.study]], key=lambda each: each.rank) for result in best.values())

@@ -18,7 +18,7 @@ from fmhatune.host.paths import can_write_beside, followed
 from fmhatune.store import schema
 
 APPLICATION_ID = 0x464D4841  # "FMHA"
-REVISIONS = ("0001", "0002", "0003")
+REVISIONS = ("0001", "0002", "0003", "0004")
 MIGRATIONS = Path(__file__).with_name("migrations")
 _BUSY_SECONDS = 60
 _SMALLEST_PAGE = 512
@@ -117,6 +117,8 @@ class Database:
                 connection.exec_driver_sql(begin)
                 yield connection
         except DBAPIError as error:
+            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_CORRUPT:
+                raise UsageError(f"the database {self.path} is damaged: {error.orig}") from error
             raise UsageError(f"cannot use the database {self.path}: {error.orig}") from error
         except UnicodeDecodeError as error:  # SQLite's own message quotes the damaged bytes.
             raise UsageError(f"the database {self.path} is damaged: {error}") from error

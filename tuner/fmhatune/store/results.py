@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, case, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Float, Select, func, insert, literal_column, select, update
 from sqlalchemy.dialects import sqlite
 
 import fmhatune
@@ -26,14 +26,7 @@ Race = Sequence[tuple[Result | PeerResult, Timing]]
 _CONDITIONS = [field.name for field in fields(Study) if field.name != "problem"]  # of a study, beside its problem
 STUDY_COLUMNS = [*problems.COLUMNS, *(schema.runs.c[name] for name in _CONDITIONS)]
 _OUTCOME = ("status", "evidence", "time_us", "score_us", "estimated_tflops", "rel_error", "detail", "read_gb_per_s")
-_row = schema.results.c
-# `Result.rank` as one number. SQLite takes a group's other columns from the row that has its minimum.
-RANK = case(
-    (_row.status != "ok", 1e12),
-    (_row.low_us.is_not(None), _row.time_us),
-    (_row.time_us.is_not(None), 1e10 + func.coalesce(_row.score_us, _row.time_us)),
-    else_=1e11 - func.coalesce(_row.estimated_tflops, 0),
-)
+RANK = literal_column(schema.RANK_SQL, Float)
 
 
 def _now() -> str:
@@ -137,8 +130,9 @@ class Store:
     def bests(self, filters: Filters) -> list[Result]:
         """Each study's best result that passed. The study that was run last comes last."""
         row, run = schema.results.c, schema.runs.c
-        passed = select(row.id, row.run_id, func.min(RANK).label("rank")).where(of_runs(filters), row.status == "ok")
-        best = passed.group_by(row.run_id).subquery()
+        first = select(row.id).where(row.run_id == run.id).order_by(RANK).limit(1).correlate(schema.runs)
+        firsts = select(first.scalar_subquery()).select_from(schema.runs).where(*conditions(filters)).correlate(None)
+        best = select(row.id, row.run_id, RANK.label("rank")).where(row.id.in_(firsts), row.status == "ok").subquery()
         place = (
             func.row_number().over(partition_by=STUDY_COLUMNS, order_by=(best.c.rank, run.started_at)).label("place")
         )

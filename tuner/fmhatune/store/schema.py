@@ -9,11 +9,13 @@ from sqlalchemy import (
     Column,
     Float,
     ForeignKey,
+    Index,
     Integer,
     MetaData,
     Table,
     Text,
     TypeDecorator,
+    text,
 )
 
 from fmhatune_kernels.problem import FIELDS
@@ -52,6 +54,13 @@ runs = Table(
     *(Column(name, Text, nullable=False) for name in ("arch", "source_hash", "dsl_version", "fmhatune_version")),
     *(Column(name, Text) for name in ("gpu", "driver", "timing", "label", "family", "torch_version", "cudnn_version")),
     Column("seed", Integer, nullable=False),
+    Column("long_turns", Boolean),
+)
+
+# `Result.rank` as one number. SQLite uses an index on an expression only where a query has the very same one.
+RANK_SQL = (
+    "CASE WHEN status != 'ok' THEN 1e12 WHEN low_us IS NOT NULL THEN time_us"
+    " WHEN time_us IS NOT NULL THEN 1e10 + coalesce(score_us, time_us) ELSE 1e11 - coalesce(estimated_tflops, 0) END"
 )
 
 results = Table(
@@ -73,6 +82,7 @@ results = Table(
         "(status = 'ok' AND evidence = 'measured') OR coalesce(tflops, time_us, score_us, low_us, high_us) IS NULL",
         name="only_checked_on_a_gpu_has_throughput",
     ),
+    Index("ix_results_rank", "run_id", text(f"({RANK_SQL})")),
 )
 
 peers = Table(
