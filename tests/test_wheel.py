@@ -22,7 +22,7 @@ def run(*command):
 
 
 @pytest.mark.dsl
-def test_the_installed_wheel_searches_emulates_and_reports(no_gpu, tmp_path, monkeypatch):
+def test_the_installed_wheel_searches_reports_decodes_and_differentiates(no_gpu, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", ".", ROOT)
     venv.create("env")
@@ -42,3 +42,13 @@ print(fmhatune.__file__, p.__file__, s.Shipped().config("sm90", None, p.Problem.
     *files, tile_n = run(python, "-c", code).split()
     assert all(Path(file).is_relative_to(tmp_path) for file in files)
     assert int(tile_n) == Shipped().config("sm90", None, Problem.of(128, 1024))["tile_n"]
+    code = """import fmhatune, torch
+q, k, v = torch.randn(3, 1, 40, 2, 64).bfloat16()
+with fmhatune.emulating("sm90"):
+    o = fmhatune.attention(q, k, v.requires_grad_(), causal=True)
+    o.sum().backward()
+    step = fmhatune.attention_with_kvcache(q[:, -1:], k, v.detach(), cache_seqlens=40, causal=True)
+print(float((step - o.detach()[:, -1:]).abs().max()), float(v.grad.float().mean()))"""
+    difference, mean_gradient = map(float, run(python, "-c", code).split())
+    assert difference < 0.01
+    assert mean_gradient == pytest.approx(1, abs=0.01)  # Each row of P adds up to 1.
