@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from fmhatune import Launcher
+from fmhatune.build.provider import open_provider
 from fmhatune.check.gate import Gate, PreparedCase
 from fmhatune.devices.gpu import Gpu
 from fmhatune.host import machine
@@ -20,6 +22,7 @@ from fmhatune.operations.forward.reference import reference
 from fmhatune.operations.operation import Case
 from fmhatune.peers import fa3
 from fmhatune.peers.kernels import peer_for
+from fmhatune.records import Variant
 from fmhatune.store import browse
 from fmhatune.store.results import Store
 from fmhatune_kernels.family import Knob
@@ -231,3 +234,15 @@ def test_a_peer_must_be_right_twice_but_its_bits_may_differ(second_error, as_a_p
     kernel = FunctionKernel(lambda q, k, v: functions.plain(q, k, v.float() * (1 + next(errors)), causal=True), case)
     assert PreparedCase(case, CPU).run(kernel).detail.endswith("two runs on the same inputs differ")
     assert PreparedCase(case, CPU).run(kernel, peer=True).status == as_a_peer
+
+
+@pytest.mark.slow
+@pytest.mark.dsl
+def test_a_launchers_precompile_fills_its_cache_and_not_the_users_folder(tmp_path, monkeypatch):
+    pytest.importorskip("flash_attn.cute")
+    monkeypatch.setenv("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(tmp_path / "theirs"))
+    example, problem = Path(__file__).parents[2] / "examples" / "fa4_options.py", Problem.of(64, 512)
+    with closing(open_provider(family=example, launchers=True, jobs=1)) as provider:
+        provider.fetch_for(Variant("sm90", problem.spec, provider.space("sm90", problem.spec, {}).default), problem)
+    assert any(path.is_file() for path in (tmp_path / "theirs").rglob("*"))
+    assert [path.name for path in tmp_path.iterdir()] == ["theirs"]

@@ -94,9 +94,11 @@ class Compiler(KernelProvider):
             if self._closed:
                 raise UsageError("the compiler has been closed")
             if target not in self._fork_servers:
-                dsl = {"CUTE_DSL_ARCH": target, "CUTE_DSL_KEEP": "ptx,cubin"} if target else {}
-                late = _IMPORTED_LATE if self.entry_point == _COMPILE else ()
-                preload = [self.entry_point.partition(":")[0], *late] if target else []
+                dsl = {"CUTE_DSL_ARCH": target} if target else {}
+                preload = [self.entry_point.partition(":")[0]] if target else []
+                if target and self.entry_point == _COMPILE:  # Others' compiles would keep those in the user's folder.
+                    dsl["CUTE_DSL_KEEP"] = "ptx,cubin"
+                    preload += _IMPORTED_LATE
                 self._fork_servers[target] = ForkServer(preload, {**dsl, "CUDA_VISIBLE_DEVICES": ""})
             return self._fork_servers[target]
 
