@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -85,7 +85,8 @@ class Family:
     `arguments` gives a spec's signature, if the family's kernels take more than the spec needs. `suggest` gives the
     knobs that suit a shape with no tuning, or None if another family suits it better. Each config that it can give
     costs a user a compile, so it gives few, and does not look at the number of keys of a sequence that decodes.
-    `suits` says on which problems it is worth searching beside the other families.
+    `suits` says on which problems it is worth searching beside the other families. Where no family suggests anything,
+    the estimate chooses from a spec's `shortlist`, whose first config is the one to take when in doubt.
     """
 
     arch: str
@@ -104,6 +105,7 @@ class Family:
     arguments: Callable[[Spec], Signature] = signature_of
     suggest: Callable[[Problem], Config | None] | None = None
     suits: Callable[[Problem], bool] | None = None
+    shortlist: Callable[[Spec], Sequence[Config]] | None = None
 
     @property
     def name(self) -> str:

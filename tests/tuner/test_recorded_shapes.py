@@ -66,4 +66,4 @@ def test_shipped_configs_that_are_stale_are_used_while_they_are_legal(monkeypatc
     assert Shipped().config("sm90", None, problem) == measured
     fewer = [replace(knob, values=tuple(v for v in knob.values if v != measured[knob.name])) for knob in family.knobs]
     monkeypatch.setitem(vars(family), "knobs", (fewer[0], *family.knobs[1:]))
-    assert Shipped().config("sm90", None, problem) == {}
+    assert Shipped().config("sm90", None, problem)["tile_m"] != measured["tile_m"]

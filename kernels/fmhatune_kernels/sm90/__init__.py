@@ -7,7 +7,7 @@ from fmhatune_kernels.family import Family
 from fmhatune_kernels.sm90 import backward, prefill
 from fmhatune_kernels.sm90.config import KNOBS
 from fmhatune_kernels.sm90.cost import kernel_cost
-from fmhatune_kernels.sm90.defaults import default_config
+from fmhatune_kernels.sm90.defaults import default_config, shortlist
 from fmhatune_kernels.sm90.plan import Plan, make_plan
 
 
@@ -26,5 +26,6 @@ FAMILY = Family(
     generate=_generate,
     cost=kernel_cost,
     features=frozenset({"window", "softcap", "varlen", "sinks", "hd_v"}),
+    shortlist=shortlist,
 )
 FAMILIES = (FAMILY, prefill.FAMILY, decode_family(FAMILY.arch, FAMILY.target), backward.FAMILY)

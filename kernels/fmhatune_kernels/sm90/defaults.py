@@ -1,4 +1,4 @@
-"""The default configs of the Hopper kernel, from which a search starts."""
+"""The Hopper kernel's default configs, from which a search starts, and the shortlists for calls with no tuning."""
 
 from fmhatune_kernels.family import Config
 from fmhatune_kernels.problem import HEAD_SIZES, Spec
@@ -19,6 +19,18 @@ _BY_HEAD_SIZE: dict[int, Config] = {
     256: {"tile_m": 128, "tile_n": 80, "kv_stages": 2, "thread_layout": "2wg_pingpong", "o_path": "rmem"},
 }
 
+# By the widest head that they hold: (tile_m, tile_n, kv_stages, o_path). The first is for long sequences. The lower
+# tiles waste fewer rows on short ones and fewer keys under a window, and fill the SMs where there are few heads.
+# The estimate cannot foresee spills, so every one of these leaves registers to spare.
+_SHORTLISTS = {
+    64: ((192, 128, 4, "smem"), (128, 128, 4, "smem"), (64, 96, 4, "rmem")),
+    96: ((192, 96, 4, "smem"), (128, 128, 3, "smem"), (64, 64, 4, "rmem")),
+    128: ((128, 128, 2, "smem"), (192, 64, 4, "smem"), (64, 64, 2, "rmem")),
+    192: ((128, 80, 2, "rmem"), (128, 64, 2, "smem"), (64, 48, 2, "rmem")),
+    256: ((128, 64, 2, "rmem"), (64, 64, 2, "smem")),
+}
+_LAYOUTS = {64: "1wg", 128: "2wg_pingpong", 192: "3wg_pingpong"}
+
 
 def _tiling(spec: Spec) -> Config:
     """The tiling of the usual head size that holds both Q's and V's, with its KV tile fitted to a narrow V."""
@@ -33,5 +45,21 @@ def _tiling(spec: Spec) -> Config:
     return tiling
 
 
+def _config(spec: Spec, tiling: Config) -> Config:
+    return {**_COMMON, **tiling, **({"o_path": "rmem"} if spec.varlen else {})}
+
+
 def default_config(spec: Spec) -> Config:
-    return {**_COMMON, **_tiling(spec), **({"o_path": "rmem"} if spec.varlen else {})}
+    return _config(spec, _tiling(spec))
+
+
+def shortlist(spec: Spec) -> list[Config]:
+    """A default that was fitted to a narrow V takes the first place."""
+    width = min(width for width in _SHORTLISTS if width >= max(spec.hd, spec.head_size_v))
+    tilings: list[Config] = [
+        {"tile_m": rows, "tile_n": keys, "kv_stages": stages, "o_path": o_path, "thread_layout": _LAYOUTS[rows]}
+        for rows, keys, stages, o_path in _SHORTLISTS[width]
+    ]
+    if _tiling(spec) not in _BY_HEAD_SIZE.values():
+        tilings[0] = _tiling(spec)
+    return [_config(spec, tiling) for tiling in tilings]

@@ -11,6 +11,7 @@ from fmhatune.catalog.families import is_launcher
 from fmhatune.catalog.space import Narrowing, Space, of_each_generator, pin
 from fmhatune.catalog.untuned import suggestion
 from fmhatune.errors import UsageError
+from fmhatune.estimate.untuned import untuned_config
 from fmhatune.records import Variant
 from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family, generator_of
 from fmhatune_kernels.problem import Problem, Spec
@@ -102,9 +103,9 @@ class KernelProvider(ABC):
 
     def complete_for(self, arch: str, problem: Problem, given: Mapping[str, object]) -> Config:
         """As `complete`, but with no knobs given it is the variant that suits this shape."""
-        families = filter(None, (self.family(arch, name) for name in self.generators(arch, problem.spec)))
+        families = [family for name in self.generators(arch, problem.spec) if (family := self.family(arch, name))]
         if given or self.compiles:
-            return self.complete(arch, problem.spec, given or suggestion(families, problem))
+            return self.complete(arch, problem.spec, given or untuned_config(families, problem))
         return self.suited(arch, problem, self.spaces(arch, problem.spec, {}, None))[0].default
 
 

@@ -74,8 +74,7 @@ def on_card(family: Family, sm_count: int | None) -> Family:
         return family
 
     def cost(plan: Any) -> KernelCost:
-        kernel = usual_cost(plan)
-        return kernel._replace(chip=kernel.chip._replace(sms=sm_count))
+        return usual_cost(plan).on(sm_count)
 
     return replace(family, anatomy=None, cost=cost)
 

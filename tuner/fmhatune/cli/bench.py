@@ -84,7 +84,7 @@ def _choose(context: "TuningContext", problems: list[Problem], given: dict[str, 
             if context.provider.offers(context.variant(problem, r.config))
         )
         if (config := next(usable, None)) is None and not given:
-            output.remark(f"no stored result that can be run for {problem}: timing the default config")
+            output.remark(f"no stored result that can be run for {problem}: timing its untuned config")
         configs.append(config or context.provider.complete_for(context.arch, problem, given))
     return configs
 

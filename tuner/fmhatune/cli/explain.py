@@ -89,7 +89,7 @@ def explain(
 
 
 def _choose(provider: "KernelProvider", arch: str, problem: Problem, given: dict[str, Any], db: Path) -> Config:
-    """The pinned variant; or else the problem's best stored one that can still be had; or else the default."""
+    """The pinned variant; or else the problem's best stored one that can still be had; or else the untuned one."""
     if not given and db.exists():
         from fmhatune.store.choose import best_for
         from fmhatune.store.results import Store

@@ -160,6 +160,7 @@ def build(
             alike = [problem for problem in problems if problem.spec == spec]
             bests = store.bests({"arch": [arch], "hd": [spec.hd], "family": [provider.family_name]})
             known = [winner.config for problem in alike for winner in nearest_winners(bests, problem)[:1]]
+            known += [provider.complete_for(arch, problem, {}) for problem in alike]
             spaces = provider.spaces(arch, spec, narrowing, given)
             suited = (space for problem in alike for space in provider.suited(arch, problem, spaces))
             for found in {config_key(space.centre): space for space in suited}.values():

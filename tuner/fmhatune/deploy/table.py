@@ -114,6 +114,9 @@ class Table:
                     return choice
         return None
 
+    def has_tuned(self, problem: Problem) -> bool:
+        return problem.spec in self.by_spec and problem in self.by_spec[problem.spec].winners
+
     def choices(self) -> Iterable[Choice]:
         return (choice for choices in self.by_spec.values() for choice in choices.configs)
 

@@ -63,8 +63,7 @@ def kernel_costs(arch: str, source_hash: str, spec: Spec, configs: Sequence[Conf
 
 @lru_cache(maxsize=1024)
 def _estimates(problem: Problem, kernels: tuple[KernelCost, ...], sms: int | None) -> list[float]:
-    on_card = (kernel._replace(chip=kernel.chip._replace(sms=sms)) if sms else kernel for kernel in kernels)
-    return [_SWING * math.log(seconds(problem, kernel)) for kernel in on_card]
+    return [_SWING * math.log(seconds(problem, kernel.on(sms))) for kernel in kernels]
 
 
 def _errors(shape: Tuned, estimates: list[float]) -> list[float | None]:

@@ -1,6 +1,7 @@
 """Which compiled kernel serves a call: one from a table, of a given config, or of the tables that the package ships."""
 
 import contextlib
+import itertools
 import logging
 import os
 import platform
@@ -16,9 +17,9 @@ from fmhatune.build.cache import sha256
 from fmhatune.build.compiler import Compiler
 from fmhatune.catalog.families import current_family, families_of
 from fmhatune.catalog.space import complete, is_legal
-from fmhatune.catalog.untuned import suggestion
 from fmhatune.deploy.table import Table, read_table
 from fmhatune.errors import UsageError
+from fmhatune.estimate.untuned import unless_beaten, untuned_config
 from fmhatune.host import machine
 from fmhatune.host.paths import cache_dir, shipped
 from fmhatune.records import Variant
@@ -98,17 +99,22 @@ def _shipped_tables() -> list[Table]:
 
 
 class Shipped(Source):
-    """Takes what was measured on this card, or else on another of its architecture, or else what suits the shape."""
+    """Takes what was measured on this card, or else on another of its architecture, or else what suits the shape.
+
+    Nobody tuned these tables for the user's shapes, so away from their own the family's shortlist competes with them.
+    """
 
     def config(self, arch: str, gpu: str | None, problem: Problem, sms: int | None = None) -> Mapping[str, object]:
-        tables = [table for table in _shipped_tables() if table.gpu and table.arch == arch]
+        families, tables = families_of(arch), [each for each in _shipped_tables() if each.gpu and each.arch == arch]
         tables.sort(key=lambda table: table.gpu != gpu)
-        choices = (table.choose(problem, sms, alike_only=True) for table in tables)
-        for choice in filter(None, choices):
+        # The two 16-bit types take the same instructions and the same room.
+        for alike, table in itertools.product(dict.fromkeys([problem, replace(problem, dtype="bf16")]), tables):
             # After an edit to the kernels a table's speeds are stale, but its configs are still the best guess.
             with contextlib.suppress(UsageError):
-                return complete(families_of(arch), problem.spec, choice.config)
-        return suggestion(families_of(arch), problem)
+                if choice := table.choose(alike, sms, alike_only=True):
+                    config = complete(families, problem.spec, choice.config)
+                    return config if table.has_tuned(alike) else unless_beaten(config, families, problem, sms)
+        return untuned_config(families, problem, sms)
 
 
 class Exported(Source):
@@ -153,7 +159,7 @@ class Exported(Source):
         # A config that was tuned for another spec may not be legal for this one.
         if choice and (problem.spec in self.table.by_spec or is_legal(families_of(arch), problem.spec, choice.config)):
             return choice.config
-        return suggestion(families_of(arch), problem)
+        return untuned_config(families_of(arch), problem, sms)
 
     def _carried(self, arch: str, gpu: str | None, problem: Problem, sms: int | None) -> Library:
         self.check(arch, gpu)

@@ -1,0 +1,64 @@
+"""The config for a shape that nobody has tuned: the one of its family's shortlist that the estimate favours."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from fmhatune.catalog.space import is_legal
+from fmhatune.catalog.untuned import suggestion
+from fmhatune.estimate.analytic import seconds
+from fmhatune_kernels.cost import KernelCost
+from fmhatune_kernels.family import Config, Family, generator_of
+from fmhatune_kernels.problem import Problem, Spec
+
+# A smaller gain is within the estimate's error, and not worth compiling another kernel for.
+_WORTHWHILE = 1.05
+_MOST_PACKED_SEQUENCES = 256
+
+
+def untuned_config(families: Sequence[Family], problem: Problem, sms: int | None = None) -> Config:
+    """The knobs for a problem that no table serves. Empty stands for the first family's default."""
+    if knobs := suggestion(families, problem):
+        return knobs
+    family = next((family for family in families if not family.lacks(problem.spec)), None)
+    if family is None or not (shortlist := _shortlist(family, problem.spec)):
+        return {}
+    return _first_unless_beaten(family, shortlist, problem, sms)
+
+
+def unless_beaten(config: Config, families: Sequence[Family], problem: Problem, sms: int | None = None) -> Config:
+    """A legal config, or one of its family's shortlist that is estimated to be clearly faster on the problem."""
+    family = next(family for family in families if family.name == generator_of(config))
+    shortlist = _shortlist(family, problem.spec)
+    return _first_unless_beaten(family, [config, *shortlist], problem, sms) if shortlist else config
+
+
+def _shortlist(family: Family, spec: Spec) -> list[Config]:
+    """A user's family that was derived from ours inherits the shortlist, and may have other knobs or rules."""
+    return [config for config in family.shortlist(spec) if is_legal([family], spec, config)] if family.shortlist else []
+
+
+def _first_unless_beaten(family: Family, configs: Sequence[Config], problem: Problem, sms: int | None) -> Config:
+    kernels = [kernel for config in configs if (kernel := family.cost_of(problem.spec, config))]
+    return configs[_fastest(tuple(kernels), _rounded(problem), sms) if kernels else 0]
+
+
+@lru_cache(maxsize=4096)
+def _fastest(kernels: tuple[KernelCost, ...], problem: Problem, sms: int | None) -> int:
+    times = [seconds(problem, kernel.on(sms)) for kernel in kernels]
+    times[0] /= _WORTHWHILE
+    return times.index(min(times))
+
+
+def _rounded(problem: Problem) -> Problem:
+    """A packed batch has new sizes at each call, and the host does not know its lengths. So it is estimated roughly."""
+    if not problem.varlen or problem.decodes:
+        return problem
+    batch, seq, seq_k = map(_top_bits, (min(problem.batch, _MOST_PACKED_SEQUENCES), problem.seq, problem.seq_k))
+    return replace(problem, batch=batch, seq=seq, seq_k=seq_k)
+
+
+def _top_bits(size: int) -> int:
+    """The size rounded down to three significant bits."""
+    dropped = max(size.bit_length() - 3, 0)
+    return size >> dropped << dropped
