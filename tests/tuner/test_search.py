@@ -174,4 +174,4 @@ def test_from_python():
 def test_a_sustained_final_has_long_turns(script, tune, timing, long_turns):
     script({})
     assert tune(f"fmha --hd 64 --seq 4k --trials 2 --timing {timing}").status == 0
-    assert tune("best --json").json.get("long_turns") is long_turns
+    assert tune("best --hd 64 --seq 4k --json").json.get("long_turns") is long_turns

@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from fmhatune.measure.contender import OURS, Contender, Pace
 from fmhatune.records import Resources, Timing, Variant, Verdict
 from fmhatune_kernels.family import FIRST_GENERATOR, Config, Family, generator_of
 from fmhatune_kernels.problem import Problem, Spec
+
+_REPLAY_SECONDS = 0.004  # about what one replay of a race's graph takes
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,12 @@ class ReplayGpu(Device):
         if self._trial_seconds:
             time.sleep(self._trial_seconds if pace.thrifty else pace.least_seconds(len(contenders)))
         times = [self._time(contender) or 0 for contender in contenders]
-        return [Timing([us * noise for noise in self._chance.choices(self._noise, k=pace.rounds)]) for us in times]
+        return [Timing([us * self._sample_noise(pace) for _ in range(pace.rounds)]) for us in times]
+
+    def _sample_noise(self, pace: Pace) -> float:
+        """The noise was recorded on single replays, and a long turn's sample is the median of its second half's."""
+        replays = max(round(pace.turn_seconds / 2 / _REPLAY_SECONDS), 1)
+        return statistics.median(self._chance.choices(self._noise, k=replays))
 
     def read_gb_per_s(self, problem: Problem, timing: str) -> None:
         return None
