@@ -21,7 +21,7 @@ _BY_HEAD_SIZE: dict[int, Config] = {
 
 # By the widest head that they hold: (tile_m, tile_n, kv_stages, o_path). The first is for long sequences. The lower
 # tiles waste fewer rows on short ones and fewer keys under a window, and fill the SMs where there are few heads.
-# The estimate cannot foresee spills, so every one of these leaves registers to spare.
+# The estimate cannot foresee every spill, so the tilings that it favours but that spill badly are left out.
 _SHORTLISTS = {
     64: ((192, 128, 4, "smem"), (128, 128, 4, "smem"), (64, 96, 4, "rmem")),
     96: ((192, 96, 4, "smem"), (128, 128, 3, "smem"), (64, 64, 4, "rmem")),

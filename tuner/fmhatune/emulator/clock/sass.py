@@ -7,7 +7,6 @@ from typing import NamedTuple
 from fmhatune.emulator.clock.cubin import disassemble, resources
 from fmhatune.errors import UsageError
 
-NO_SCOREBOARD = 7
 _CONTROL_SHIFT = 41  # In the instruction's upper 64 bits.
 _LINE = re.compile(
     r"^(?P<label>[.$\w]+):$|^\s+/\*[0-9a-f]+\*/\s+(?:@(?P<guard>\S+) )?(?P<opcode>[\w.]+) ?(?P<operands>[^;]*);"
