@@ -27,6 +27,7 @@ def test_explain_gives_the_step_its_limit_and_a_timeline(tune):
     assert not Path("results.db").exists()
 
 
+@pytest.mark.slow
 def test_explain_writes_the_code_with_source_lines(tune):
     done = tune("explain --hd 64 --seq 256 --arch sm90 --code code")
     assert "not measured" in done.out

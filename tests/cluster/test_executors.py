@@ -118,6 +118,7 @@ def test_bad_flags(tune, script, flags, cause):
     assert (done.status, done.err.count("\n"), cause in done.err) == (2, 1, True)
 
 
+@pytest.mark.slow
 def test_the_real_compiler_and_emulator_on_a_cluster(tune, no_gpu, tmp_path, monkeypatch):
     with started(tmp_path) as cluster:
         cluster.add("builder", cpus=1, FMHATUNE_CACHE=os.environ["FMHATUNE_CACHE"])
@@ -126,6 +127,7 @@ def test_the_real_compiler_and_emulator_on_a_cluster(tune, no_gpu, tmp_path, mon
     assert (best["status"], best["evidence"], best["tflops"]) == ("ok", "emulated", None)
 
 
+@pytest.mark.slow
 def test_nodes_die_and_join_in_mid_run(tune, on_ray, tmp_path):
     def after_a_race_on(node):
         deadline = time.monotonic() + 240

@@ -79,6 +79,7 @@ def test_a_table_keeps_the_regimes_apart(script, tune):
 
 
 @pytest.mark.dsl
+@pytest.mark.slow
 def test_a_table_that_was_tuned_with_no_cache_serves_one(tune):
     problem = "--arch sm90 --hd 64 --seq 1 --seq-k 256 --batch 2 --heads 8 --kv-heads 2 --causal"
     assert tune(f"fmha {problem} --trials 1 --set generator=decode").status == 0

@@ -32,7 +32,8 @@ def error(o, q, k, v, causal=False):
 
 
 @pytest.mark.parametrize(
-    ("arch", "hd", "causal", "ctas"), [("sm90", 64, False, 1), ("sm100", 64, True, 1), ("sm100", 128, False, 2)]
+    ("arch", "hd", "causal", "ctas"),
+    [("sm90", 64, False, 1), ("sm100", 64, True, 1), pytest.param("sm100", 128, False, 2, marks=pytest.mark.slow)],
 )
 def test_flash_attn_4_comes_out_right(compiler, arch, hd, causal, ctas):
     folder = compiler.fetch_fa4(arch, Problem(hd=hd, seq=1024, seq_k=1024, batch=1, heads=1, kv_heads=1, causal=causal))

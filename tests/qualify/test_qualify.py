@@ -64,6 +64,7 @@ def cards(script, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_eight_cards_of_which_one_dies_and_a_value_that_hangs(tune, script, cards, monkeypatch):
     cards(8, "sm100")
     flags, knob, value = narrowed("sm100")

@@ -95,6 +95,7 @@ def test_what_we_cannot_serve_goes_to_torch_and_is_said_once(training_place, cap
     assert sum(count for (direction, _), count in calls.left.items() if direction == "forward") == 2
 
 
+@pytest.mark.slow
 def test_varlen_attn_and_its_gradients(training_place):
     inputs = leaves(training_place.device, 50)
     starts = torch.tensor([0, 13, 50], dtype=torch.int32, device=training_place.device)

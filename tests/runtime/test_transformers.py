@@ -169,6 +169,7 @@ class TestOtherMasks:
         config.v_head_dim = 32
         assert_as_good(*(model(tokens("cpu", 24)).logits for model in models(config, "cpu")))
 
+    @pytest.mark.slow
     def test_a_sliding_window_compiles_whole(self):
         three = models(transformers.MistralConfig(**SMALL, sliding_window=7), "cpu")
         assert_as_good(*(model(tokens("cpu", 24)).logits for model in (compiled(three[0]), *three[1:])))

@@ -82,6 +82,7 @@ def caches_seen(llama, monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_a_table_tuned_for_a_cache_alone_serves_generate(cache_place, llama, caches_seen, monkeypatch):
     table = replace(read_table(RELEASED_TABLE), by_spec={Spec(64, "bf16", True, cache=True): None})
     attention = IMPLEMENTATIONS["fmhatune"].attention

@@ -146,6 +146,7 @@ def test_sm103s_defaults_are_legal(hd):
 
 
 @pytest.mark.dsl
+@pytest.mark.slow
 def test_an_sm103_default_passes_the_gate(tune, no_gpu):
     result = tune("check --hd 64 --seq 4k --arch sm103 --json").json
     assert (result["arch"], result["status"], result["evidence"]) == ("sm103", "ok", "emulated")

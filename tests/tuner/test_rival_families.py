@@ -48,6 +48,7 @@ def test_one_final_race_decides_and_a_table_holds_both_winners(tune, script, mon
 
 
 @pytest.mark.dsl
+@pytest.mark.slow
 def test_two_launches_and_a_workspace_pass_the_gate_from_a_bundle(tune, no_gpu, monkeypatch):
     monkeypatch.setattr(Compiler, "fetch_fa4", lambda *_: None)  # The peer takes longer to build than both families.
     assert tune(f"build {PROBLEM} --trials 1 --out both.bundle --json --family", RIVALS).json["built"] == 2
