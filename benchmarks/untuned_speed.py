@@ -19,8 +19,8 @@ from fmhatune_kernels.problem import Problem
 DRAWN_SHAPES = 16
 
 
-def drawn(chance: random.Random) -> Problem:
-    """A layer like a model's, over 4k to 32k tokens. Half are causal, and some of those have a window."""
+def random_problem(chance: random.Random) -> Problem:
+    """An attention layer like a model's, over 2k to 32k tokens. Half are causal, and some of those have a window."""
     hd, causal = chance.choice((40, 64, 64, 72, 80, 96, 128, 128, 256)), chance.random() < 0.5
     seq = round(math.exp(chance.uniform(math.log(190), math.log(16384))))
     batch, heads = max(1, chance.choice((4096, 16384, 32768)) // seq), chance.choice((8, 16, 24, 32))
@@ -54,4 +54,4 @@ if __name__ == "__main__":
     parser.add_argument("--drawn", type=int, metavar="SEED")
     seed = parser.parse_args().drawn
     chance = random.Random(seed)
-    race(SUITES["models"] if seed is None else [drawn(chance) for _ in range(DRAWN_SHAPES)])
+    race(SUITES["models"] if seed is None else [random_problem(chance) for _ in range(DRAWN_SHAPES)])
