@@ -240,7 +240,7 @@ class Flow:
             stores = [place for place in self._places(_STORES) if place not in self._data]
             stores += self._places(_SYNCHRONISES)
         kept = self._upstream([*branches, *stores], {*choices, *constants})
-        special = constants | choices
+        special = dict.fromkeys(polls, Treatment.POLL) | constants | choices
         treatments = [Treatment.DROP] * len(self.code)
         for place in kept:
             treatments[place] = special.get(place, Treatment.KEEP)

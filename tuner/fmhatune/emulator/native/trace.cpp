@@ -65,6 +65,8 @@ class Tracer : public Observer {
   std::map<std::pair<const void*, u32>, u32> phases;
   Warp* in_event = nullptr;
   u32* visits = nullptr;
+  vector<u32> since_failed_poll;  // The blocks that the surveyed warp has entered since then.
+  u64 retry_until = 0;
   Totals* measuring = nullptr;
   u64 started = 0;
 
@@ -93,14 +95,14 @@ class Tracer : public Observer {
     for (auto& [place, reason] : program.unsupported) place = moved[place];
   }
 
-  static Inst treated(Inst inst, Treatment treatment) {
+  Inst treated(Inst inst, Treatment treatment) const {
     if (treatment == Treatment::Jump) inst.guard = NONE;
     if (treatment == Treatment::Ones) inst.run = run_constant<1>;
     if (treatment == Treatment::Zeros) inst.run = run_constant<0>;
     if (treatment == Treatment::Ones || treatment == Treatment::Zeros) inst.yields = false;
     if (treatment == Treatment::Measure) inst.run = run_measured;
     if (treatment == Treatment::Event) inst.run = run_event;
-    if (treatment == Treatment::Poll) inst.run = run_poll;
+    if (treatment == Treatment::Poll) inst.run = order.visits ? run_surveyed_poll : run_poll;
     return inst;
   }
 
@@ -150,7 +152,12 @@ class Tracer : public Observer {
     }
     u32 block = tracer.origin(inst).place;
     if (!tracer.visits) tracer.histories[warp.id].records.push_back({RecordKind::Block, block, lanes});
-    else if (warp.id == tracer.order.warp) tracer.visits[block] += lanes & 1;
+    else if (warp.id == tracer.order.warp && (lanes & 1)) tracer.count_visit(warp, block);
+  }
+
+  void count_visit(const Warp& warp, u32 block) {
+    visits[block]++;
+    if (warp.counts[Instructions] < retry_until) since_failed_poll.push_back(block);
   }
 
   template <u32 VALUE>
@@ -197,6 +204,18 @@ class Tracer : public Observer {
     tracer.follow_barriers(warp, inst, lanes);
     history.failed_poll = history.records.size() == before ? before : 0;
     history.failed_at = now;
+  }
+
+  // A survey leaves the spinning out too.
+  static void run_surveyed_poll(Warp& warp, const Inst& inst, u32 lanes) {
+    Tracer& tracer = of(warp);
+    tracer.origin(inst).run(warp, inst, lanes);
+    if (warp.id != tracer.order.warp) return;
+    u64 now = warp.counts[Instructions];
+    if (now < tracer.retry_until)
+      for (u32 block : tracer.since_failed_poll) tracer.visits[block]--;
+    tracer.since_failed_poll.clear();
+    tracer.retry_until = warp.regs[inst.writes[0]][first_lane(lanes)] ? 0 : now + LONGEST_RETRY;
   }
 };
 
