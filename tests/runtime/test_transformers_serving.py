@@ -103,10 +103,10 @@ def batching_config(**options):
     return transformers.ContinuousBatchingConfig(**page_size, **sizes, **options)
 
 
-def generate_batch(model, **options):
+def generate_batch(model, warmup=False, **options):
     prompts = [tokens("cpu", length)[0].tolist() for length in PROMPTS]
     generation = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    done = model.generate_batch(prompts, generation, batching_config(**options), warmup=False)
+    done = model.generate_batch(prompts, generation, batching_config(**options), warmup=warmup)
     return sorted((each.prompt_ids + each.generated_tokens for each in done.values()), key=len)
 
 
@@ -169,7 +169,9 @@ def test_a_name_with_flash_in_it():
 def test_continuous_batching_in_cuda_graphs(gpu_cache_table):
     fmhatune.register_transformers(gpu_cache_table)
     three = models(transformers.LlamaConfig(**SMALL), "cuda")
-    for text, length in zip(generate_batch(three[0], use_cuda_graph=True), PROMPTS, strict=True):
+    # With no warm-up, Transformers may copy the first batch in on one stream before it has zeroed its room on another.
+    texts = generate_batch(three[0], warmup=True, use_cuda_graph=True)
+    for text, length in zip(texts, PROMPTS, strict=True):
         logits = three[2](torch.tensor([text[:-1]], device="cuda")).logits[0, length - 1 :]
         chosen = logits[range(4), text[length:]]
         assert (logits.amax(1) - chosen < 0.1 * logits.std()).all()  # Rounding may swap two tokens that nearly tie.
