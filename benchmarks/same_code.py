@@ -1,72 +1,101 @@
-"""Checks that today's source compiles variants to the same machine code as release fd24972 did.
+"""Checks that the working tree compiles the variants in results.db to the same machine code as a commit did.
 
-    python benchmarks/same_code.py [--arch sm90|sm100] [--sample N] [--seed 0] [--jobs N] [--record]
+    python benchmarks/same_code.py [--since HEAD] [--arch sm90|sm100] [--sample N] [--seed 0] [--jobs N] [--record]
 
-tests/released/machine_code.json holds the release's digests: of every variant in results.db, of SM90 samples with
-windows, caps and packed batches, and of a sample of SM100 variants. A variant is the same if its SASS, its resources
-and its parameters' layout are. The host code that launches it is compiled for the CPU at hand, so it is compared only
-on the model of CPU that recorded it. It needs no GPU, takes about 6 s of one core for each variant that is not in the
-cache, and exits 1 if any variant differs.
+It looks only at families whose source hash differs from the commit's. A variant is the same if its SASS, its resources,
+its parameters' layout and the host code that launches it are. It needs no GPU, compiles each variant from both trees,
+and exits 1 if any differs.
 
 An edit can change a family's code fingerprint and leave its machine code alone, which would make the stored results
-stale for nothing. If no variant differs, `--record` notes in fmhatune_kernels/same_code.json that today's fingerprint
-stands for the release's source hash. It takes no `--sample`.
+stale for nothing. For each family whose variants all agree, `--record` notes in fmhatune_kernels/same_code.json that
+today's fingerprint stands for the commit's source hash. It takes no `--sample`.
 """
 
 import argparse
-import hashlib
 import json
+import os
+import pickle
 import random
+import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
+from fmhatune.build.artifact import Artifact
 from fmhatune.build.compiler import Compiler
 from fmhatune.build.cubin import device_code_digest, launch_code_digest
+from fmhatune.build.provider import fetch_all
 from fmhatune.catalog.families import family_of
 from fmhatune.records import Variant
+from fmhatune.store.results import Store
 from fmhatune_kernels.family import SAME_CODE
-from fmhatune_kernels.problem import Spec
 
-RELEASED = Path(__file__).parent.parent / "tests" / "released" / "machine_code.json"
-
-
-def cpu_digest() -> str:
-    """A digest of this CPU's model and features, which decide the host code that the DSL generates."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    described = sorted({line for line in lines if line.startswith(("model", "flags", "Features", "CPU part"))})
-    return hashlib.sha256("\n".join(described).encode()).hexdigest()[:16]
+ROOT = Path(__file__).resolve().parents[1]
+_CALL = """
+import pickle, sys, same_code
+name, arguments = pickle.load(sys.stdin.buffer)
+pickle.dump(getattr(same_code, name)(*arguments), sys.stdout.buffer)
+"""
 
 
-def variant_of(entry: dict[str, Any], knobs: dict[str, list[str]]) -> Variant:
-    config = dict(zip(knobs[entry["arch"]], entry["config"], strict=True))
-    return Variant(entry["arch"], Spec(**entry["spec"]), config)
+def source_hash(arch: str, generator: str) -> str:
+    return family_of(arch, generator).source_hash
 
 
-def differences(compiler: Compiler, variant: Variant, entry: dict[str, Any], with_host: bool) -> list[str]:
-    """The parts of a variant that differ from the release's `entry`."""
-    artifact = compiler.fetch(variant)
+def machine_code(artifact: Artifact) -> tuple[str, str, int]:
     if artifact.error:
-        return [f"build ({artifact.error})"]
+        raise SystemExit(f"{artifact.variant} did not build: {artifact.error}")
     host_object = (artifact.folder / "kernel.o").read_bytes()
-    today = {"device": device_code_digest(host_object), "smem": artifact.resources.smem_bytes}
-    if with_host:
-        today["host"] = launch_code_digest(host_object)
-    return [part for part, value in today.items() if value != entry[part]]
+    return device_code_digest(host_object), launch_code_digest(host_object), artifact.resources.smem_bytes
 
 
-def record(arch: str, source_hash: str) -> None:
-    """Makes today's code fingerprint of the architecture's family the only one that stands for that source hash."""
-    noted = json.loads(SAME_CODE.read_text())
-    others = {fingerprint: source for fingerprint, source in noted.items() if source != source_hash}
-    SAME_CODE.write_text(json.dumps(others | {family_of(arch).code_fingerprint: source_hash}, indent=2) + "\n")
+def digests(variants: list[Variant], jobs: int | None) -> list[tuple[str, str, int]]:
+    with closing(Compiler(jobs)) as compiler:
+        return list(map(machine_code, fetch_all(compiler, variants)))
+
+
+def in_tree(tree: Path, function, *arguments):
+    """Calls a function of this script with the packages of another tree."""
+    path = os.pathsep.join(map(str, (tree / "tuner", tree / "kernels", ROOT / "benchmarks")))
+    call = {"input": pickle.dumps((function.__name__, arguments)), "env": {**os.environ, "PYTHONPATH": path}}
+    return pickle.loads(subprocess.check_output([sys.executable, "-c", _CALL], **call))
+
+
+def stored_variants(arch: str | None) -> dict[tuple[str, str], list[Variant]]:
+    """By architecture and generator."""
+    found: dict[tuple[str, str], dict[str, Variant]] = {}
+    for result in Store(ROOT / "results.db").results({"family": [None]} | ({"arch": [arch]} if arch else {})):
+        variant = Variant(result.study.arch, result.study.problem.spec, result.config)
+        found.setdefault((variant.arch, variant.generator), {})[json.dumps(variant.to_json())] = variant
+    return {family: list(variants.values()) for family, variants in found.items()}
+
+
+def record(fingerprint: str, earlier_hash: str) -> None:
+    """Makes the fingerprint the only one that stands for that source hash."""
+    others = {new: old for new, old in json.loads(SAME_CODE.read_text()).items() if old != earlier_hash}
+    SAME_CODE.write_text(json.dumps(others | {fingerprint: earlier_hash}, indent=2) + "\n")
+
+
+def compare(tree: Path, family: tuple[str, str], variants: list[Variant], options: argparse.Namespace) -> bool:
+    if (earlier_hash := in_tree(tree, source_hash, *family)) == source_hash(*family):
+        print(*family, "has the same source hash")
+        return True
+    variants = random.Random(options.seed).sample(variants, min(options.sample or len(variants), len(variants)))
+    pairs = zip(variants, in_tree(tree, digests, variants, options.jobs), digests(variants, options.jobs), strict=True)
+    differing = [variant for variant, then, now in pairs if then != now]
+    for variant in differing:
+        print(f"differs: {variant.spec}:", *(f"{name}={value}" for name, value in variant.config.items()))
+    print(*family, f"has the same machine code in {len(variants) - len(differing)} of {len(variants)} variants")
+    if options.record and not differing:
+        record(family_of(*family).code_fingerprint, earlier_hash)
+    return not differing
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--arch", choices=("sm90", "sm100"), default="sm90")
+    parser.add_argument("--since", default="HEAD", metavar="COMMIT")
+    parser.add_argument("--arch", choices=("sm90", "sm100"))
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--sample", type=int, metavar="N")
     extent.add_argument("--record", action="store_true")
@@ -75,30 +104,11 @@ def main() -> int:
     options = parser.parse_args()
     if options.sample is not None and options.sample < 1:
         parser.error("--sample must be at least 1")
-    released = json.loads(RELEASED.read_text())
-    entries = [entry for entry in released["variants"] if entry["arch"] == options.arch]
-    if options.sample:
-        entries = random.Random(options.seed).sample(entries, min(options.sample, len(entries)))
-    variants = [variant_of(entry, released["knobs"]) for entry in entries]
-    with_host, differing = cpu_digest() == released["cpu"], 0
-    with closing(Compiler(options.jobs)) as compiler:
-        if compiler.dsl_version != released["dsl"]:
-            raise SystemExit(f"the digests are of DSL {released['dsl']}, and this is {compiler.dsl_version}")
-        pool = ThreadPoolExecutor(compiler.jobs)
-        try:
-            found = pool.map(lambda variant, entry: differences(compiler, variant, entry, with_host), variants, entries)
-            for variant, parts in zip(variants, found, strict=True):
-                if parts:
-                    differing += 1
-                    knobs = " ".join(f"{name}={value}" for name, value in variant.config.items())
-                    print(f"differs in {', '.join(parts)}: {variant.arch}, {variant.spec}: {knobs}", flush=True)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-    compared = "device and host code" if with_host else "device code (the host code was recorded on another CPU)"
-    print(f"{len(variants) - differing} of {len(variants)} variants have the release's {compared}.")
-    if options.record and not differing:
-        record(options.arch, released["source_hashes"][options.arch])
-    return int(differing > 0)
+    with tempfile.TemporaryDirectory() as tree:
+        archive = subprocess.check_output(["git", "archive", options.since, "tuner", "kernels"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+        same = [compare(Path(tree), *each, options) for each in stored_variants(options.arch).items()]
+    return int(not all(same))
 
 
 if __name__ == "__main__":
