@@ -97,3 +97,10 @@ def test_a_row_stored_from_registers_may_end_at_any_lane(compiler, hd):
     variant = default("sm90", hd, causal=True)
     artifact = compiler.fetch(Variant("sm90", variant.spec, {**variant.config, "o_path": "rmem"}))
     assert judged(artifact, Case("ragged", Problem.of(hd, 203, batch=2, heads=3, causal=True))) == ("ok", None)
+
+
+def test_large_scores_keep_the_accuracy_of_fp16(compiler):
+    """So narrow a row shows it if the gate's extreme scores are rounded when they are scaled."""
+    artifact = compiler.fetch(default("sm90", 16, "fp16", causal=True))
+    verdict = check(artifact.folder, artifact.variant.spec)
+    assert (verdict.status, verdict.detail) == ("ok", None)

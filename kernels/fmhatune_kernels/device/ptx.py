@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm
 
@@ -99,6 +99,12 @@ def divide(number: Any, divisor: Any) -> Any:
 
 def ceil_div(number: Any, divisor: Any) -> Any:
     return divide(number + type(number)(divisor - 1), divisor)
+
+
+def bits_from(first: Int32) -> Uint32:
+    """A word whose bits from number `first` on are set. `first` may be negative, or over 32."""
+    text = "{ .reg .b32 first; max.s32 first, $1, 0; shl.b32 $0, 0xffffffff, first; }"
+    return ptx(text, [Uint32], first, pure=True)[0]
 
 
 def as_float(bits: Int32) -> Float32:

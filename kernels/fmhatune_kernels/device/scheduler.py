@@ -40,6 +40,15 @@ def make_scheduler_params(
     )
 
 
+@cute.jit
+def rounds_to_repeat(params: SchedulerParams, clusters: Int32) -> Int32:
+    """After how many rounds persistent clusters, which take work tiles in turn, start again at a head's first tile."""
+    divisor, remainder = Int32(clusters), Int32(params.tiles_per_head)
+    while remainder > 0:
+        divisor, remainder = remainder, divisor % remainder
+    return cutlass.max(params.tiles_per_head // divisor, 1)
+
+
 @dataclass(frozen=True)
 class TileScheduler:
     """A CTA's work tiles. The `ctas` CTAs of a cluster take the same ones, and `tile_m` counts the rows of them all."""

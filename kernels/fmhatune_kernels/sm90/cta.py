@@ -4,18 +4,20 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import AddressSpace, Int32, Int64, Uint8, cute, select_
+from cutlass import AddressSpace, Int32, Int64, Uint8, Uint32, cute, select_
 from cutlass.cute.nvgpu.warpgroup import SmemLayoutAtomKind, make_smem_layout_atom
 
 from fmhatune_kernels.device.mask import Mask, SeqlenInfo
 from fmhatune_kernels.device.pipeline import Pipeline
+from fmhatune_kernels.device.ptx import divide
 from fmhatune_kernels.device.scaling import Scaling
 from fmhatune_kernels.device.scheduler import TileScheduler
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.signature import element_type
 from fmhatune_kernels.device.tile_order import SchedulerParams
 from fmhatune_kernels.device.tma import TmaTensor
-from fmhatune_kernels.sm90.plan import Plan
+from fmhatune_kernels.sm90.plan import SHARE_BYTES, SHARE_SLOTS, Plan
+from fmhatune_kernels.sm90.shares import ShareRing
 
 # By the 16-bit columns of one swizzled row, the widest first.
 _SWIZZLES = {64: SmemLayoutAtomKind.K_SW128, 32: SmemLayoutAtomKind.K_SW64, 16: SmemLayoutAtomKind.K_SW32}
@@ -32,10 +34,22 @@ class Params(NamedTuple):
     lse: cute.Tensor
     scaling: Scaling
     store_lse: Int32
+    headroom: Any  # that of `Softmax`
     seqlens: SeqlenInfo
     overhang: Int32
     scheduler: SchedulerParams
+    by_rounds_to_repeat: Any  # a divisor, if the plan rotates its tiles
     sinks: Any  # a tensor of one logit for each query head, or None
+
+
+class _OneItemLater(Pipeline):
+    """A pipeline whose items travel with the next item of another, which has the same barriers."""
+
+    def stage(self, item: Int32) -> Int32:
+        return super().stage(item + 1)
+
+    def _phase(self, item: Int32) -> Uint32:
+        return super()._phase(item + 1)
 
 
 def smem_layout(plan: Plan, *shape: int, swizzle_divides: int | None = None) -> cute.ComposedLayout:
@@ -100,11 +114,17 @@ class Cta:
     def work_tile(self, work_index: Int32) -> Coord:
         """Where a work tile starts. A causal one is shifted by the overhang, so a head's first may start below 0."""
         work = self.scheduler.work_tile(work_index)
+        if self.plan.rotates_tiles:
+            tile = divide(work.row, self.plan.cluster_tile_m) + work_index // self.params.by_rounds_to_repeat
+            return work._replace(row=tile % self.params.scheduler.by_tiles_per_head * self.plan.cluster_tile_m)
         return work._replace(row=work.row - self.params.overhang) if self._overhangs else work
 
     def warpgroup_start(self, warpgroup: Int32, work: Coord) -> Coord:
-        """Where a consumer's rows of a work tile start. Rows below 0 are moved past the end, where TMA clips them."""
-        row = work.row + self.rank * self.plan.config.tile_m + warpgroup * self.plan.warpgroup_rows
+        """Where a consumer's rows of a work tile start. Rows below 0 are moved past the end, where TMA clips them.
+
+        The CTAs of a pair take rows in turn, so that they have about as many steps to sit out.
+        """
+        row = work.row + (warpgroup * self.plan.config.ctas + self.rank) * self.plan.warpgroup_rows
         if self._overhangs:
             row = Int32(select_(row < 0, self.params.seqlens.queries.rows, row))
         return work._replace(row=row)
@@ -144,6 +164,11 @@ class Cta:
         offset = plan.p_offset + warpgroup * plan.p_bytes
         return self._smem_tensor(offset, smem_layout(plan, plan.warpgroup_rows, plan.config.tile_n))
 
+    def shares(self, warpgroup: Int32) -> ShareRing:
+        size = SHARE_SLOTS * SHARE_BYTES
+        offset = cute.assume(self.plan.share_offset + warpgroup * size, divby=size)
+        return ShareRing(cute.recast_ptr(self.smem + offset, dtype=Int32))
+
     def _barriers(self, stages_before: Any) -> cute.Pointer:
         return cute.recast_ptr(self.smem + self.plan.barrier_offset, dtype=Int64) + 2 * stages_before
 
@@ -153,6 +178,8 @@ class Cta:
 
     def v_pipeline(self) -> Pipeline:
         config = self.plan.config
+        if self.plan.joint_stages:
+            return _OneItemLater(self._barriers(0), config.kv_stages, config.ctas)
         return Pipeline(self._barriers(config.kv_stages), config.kv_stages, config.ctas)
 
     def q_pipeline(self, warpgroup: Any) -> Pipeline:

@@ -6,10 +6,11 @@ holds two of every 8 columns.
 
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warp, warpgroup
 
-from fmhatune_kernels.sm90.plan import MMA_ROWS, WARPGROUP
+from fmhatune_kernels.sm90.plan import MMA_DEPTH, MMA_ROWS, WARPGROUP
 
 LANES_PER_ROW = 4
 
@@ -30,6 +31,11 @@ def lane_in_row() -> Int32:
 def column_of(index: int) -> int:
     """Where a thread's column number `index` lies, counted from its first, which is at 2 * lane_in_row()."""
     return index // 2 * 8 + index % 2
+
+
+def columns_before(end: Int32) -> Int32:
+    """How many of a thread's columns lie before `end`, which is counted as in `column_of`. It may be negative."""
+    return (end >> 3) * 2 + cutlass.min(end & 7, 2)
 
 
 def make_mma(element: Any, n: int, a_path: str, b_major: OperandMajorMode) -> cute.TiledMma:
@@ -70,11 +76,23 @@ def smem_operand_b(mma: cute.TiledMma, tiles: cute.Tensor) -> cute.Tensor:
     return mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))
 
 
-def issue_gemm(mma: cute.TiledMma, out: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean) -> None:
-    """Issues `out = a b`, or `out += a b`, as one WGMMA group. It runs on until a `wait_group` covers it."""
+def hoisted(operand: cute.Tensor) -> cute.Tensor:
+    """An operand in shared memory whose descriptor is made once. A shuffle keeps the compilers from remaking it."""
+    descriptor = tcgen05.smem_descriptor_to_int(operand.iterator)
+    low = Int64(Uint32(cute.arch.make_warp_uniform(Int32(descriptor))))
+    return cute.make_tensor(tcgen05.int_to_smem_descriptor(descriptor >> 32 << 32 | low), operand.layout)
+
+
+def issue_gemm(
+    mma: cute.TiledMma, out: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean, depth: int | None = None
+) -> None:
+    """Issues `out = a b`, or `out += a b`, as one WGMMA group. It runs on until a `wait_group` covers it.
+
+    With a `depth`, only so many columns of `a` are read.
+    """
     atom = cute.make_mma_atom(mma.op)
     warpgroup.fence()
-    for k in range(cute.size(a, mode=[2])):
+    for k in range(depth // MMA_DEPTH if depth else cute.size(a, mode=[2])):
         atom.set(warpgroup.Field.ACCUMULATE, accumulate if k == 0 else True)
         cute.gemm(atom, out, a[None, None, k], b[None, None, k], out)
     warpgroup.commit_group()
@@ -95,6 +113,17 @@ def load_operand(mma: cute.TiledMma, tile: cute.Tensor, fragment: cute.Tensor) -
 def converted(fragment: cute.Tensor, element: Any) -> cute.Tensor:
     result = cute.make_rmem_tensor_like(fragment, element)
     convert(fragment, result)
+    return result
+
+
+def padded(mma: cute.TiledMma, fragment: cute.Tensor) -> cute.Tensor:
+    """A copy of an accumulator, with zeros in the further columns that one of `mma` has."""
+    mma_tiles, size = _mma_tiles_and_size(fragment)
+    result = accumulator(mma, mma_tiles * MMA_ROWS, mma.op.shape_mnk[1])
+    result.fill(0.0)
+    for tile in range(mma_tiles):
+        for index in range(size):
+            result[index, tile, 0] = fragment[index, tile, 0]
     return result
 
 

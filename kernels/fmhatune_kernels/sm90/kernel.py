@@ -7,8 +7,9 @@ from cutlass import const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from fmhatune_kernels.device.mask import seqlen_info
+from fmhatune_kernels.device.ptx import let_next_launch_start, wait_for_earlier_launches
 from fmhatune_kernels.device.scaling import scaling_of
-from fmhatune_kernels.device.scheduler import make_scheduler_params
+from fmhatune_kernels.device.scheduler import make_scheduler_params, rounds_to_repeat
 from fmhatune_kernels.device.signature import Given, entry_point
 from fmhatune_kernels.device.tile_order import overhang
 from fmhatune_kernels.device.tma import TmaTensor, tma_view
@@ -16,6 +17,7 @@ from fmhatune_kernels.sm90.cta import Cta, Params, make_scheduler, q_or_o_layout
 from fmhatune_kernels.sm90.mainloop import run_consumer
 from fmhatune_kernels.sm90.plan import Plan
 from fmhatune_kernels.sm90.producer import run_kv_warp, run_q_warp
+from fmhatune_kernels.sm90.softmax import fp16_headroom
 
 _WARPS = 4  # in a warpgroup
 
@@ -27,7 +29,8 @@ def _initialize(cta: Cta) -> None:
         for tensor in (params.q, params.k, params.v):
             cpasync.prefetch_descriptor(tensor.atom)
         cta.k_pipeline().initialize(_WARPS * plan.warpgroups)
-        cta.v_pipeline().initialize(_WARPS * plan.warpgroups)
+        if not plan.joint_stages:
+            cta.v_pipeline().initialize(_WARPS * plan.warpgroups)
         for warpgroup in range(plan.warpgroups):
             cta.q_pipeline(warpgroup).initialize(_WARPS)
         if plan.spec.varlen:
@@ -51,6 +54,8 @@ def _run_warp_roles(cta: Cta) -> None:
     if warp == 0:
         _initialize(cta)
     _sync_cluster(plan)
+    wait_for_earlier_launches()
+    let_next_launch_start()
     if warp < _WARPS:
         if const_expr(plan.reallocates_registers):
             cute.arch.setmaxregister_decrease(plan.producer_registers)
@@ -88,6 +93,7 @@ def generate(plan: Plan) -> Any:
         resident_clusters = cutlass.max(given.sm_count * plan.ctas_per_sm // config.ctas, 1)
         pair_among = resident_clusters if plan.spec.causal and plan.persistent else None
         scheduler_params = make_scheduler_params(plan.spec, given, queries, plan.cluster_tile_m, pair_among)
+        repeat = rounds_to_repeat(scheduler_params, resident_clusters) if plan.rotates_tiles else None
         params = Params(
             q=_tma_tensor(load, given.q, q_or_o_layout(plan, plan.padded_hd)),
             k=_tma_tensor(kv_load, given.k, smem_layout(plan, config.tile_n, plan.padded_hd), config.ctas),
@@ -97,9 +103,11 @@ def generate(plan: Plan) -> Any:
             lse=given.lse,
             scaling=scaling_of(plan.spec, given),
             store_lse=given.store_lse,
+            headroom=fp16_headroom(keys.rows) if plan.speculative and plan.spec.dtype == "fp16" else None,
             seqlens=seqlens,
             overhang=overhang(queries.rows, keys.rows, plan.cluster_tile_m, plan.warpgroup_rows, config.tile_n),
             scheduler=scheduler_params,
+            by_rounds_to_repeat=None if repeat is None else cute.FastDivmodDivisor(repeat),
             sinks=given.sinks,
         )
         attention(params).launch(
@@ -109,6 +117,7 @@ def generate(plan: Plan) -> Any:
             smem=plan.smem_bytes,
             min_blocks_per_mp=plan.max_ctas_per_sm,
             stream=stream,
+            use_pdl=True,
         )
 
     return entry_point(plan.spec, launch)

@@ -10,6 +10,7 @@ from fmhatune_kernels.sm90.config import LAYOUTS, Config
 
 WARPGROUP = 128
 MMA_ROWS = 64
+MMA_DEPTH = 16
 ELEMENT_BYTES = 2
 SMEM_PER_CTA = 232_448
 SMEM_PER_SM = 233_472
@@ -19,6 +20,9 @@ SMEM_RESERVED = 1024  # by the driver, for each CTA
 REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160)}
 # Addresses, counters and softmax state. ptxas puts no operand of WGMMA in the first 24 registers.
 WORKING_REGISTERS = 24
+# Of each consumer's ring of shares. The rings and the barriers fit the 1,024 bytes that tiles cannot use.
+SHARE_SLOTS, SHARE_BYTES = 8, 32
+_BOOKKEEPING_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class Plan:
     def padded_hd_v(self) -> int:
         """The head size of V and O, padded likewise."""
         return -(-self.spec.head_size_v // 32) * 32
+
+    @property
+    def qk_depth(self) -> int:
+        """The columns of Q and K that the QK GEMM reads. The PV GEMM reads none of V's padding at all."""
+        return -(-self.spec.hd // MMA_DEPTH) * MMA_DEPTH
 
     @property
     def warpgroups(self) -> int:
@@ -70,12 +79,37 @@ class Plan:
         return self.config.tile_m // self.warpgroups
 
     @property
-    def q_buffers(self) -> int:
-        """The stages of a consumer's Q pipeline. O leaves through its Q's buffer, so the next Q needs another."""
-        return 2 if self.persistent and self.config.o_path == "smem" else 1
+    def sits_out(self) -> bool:
+        """Whether a work tile has several consumers, so that it may have steps in which one of them sees no key."""
+        return self.cluster_tile_m > self.warpgroup_rows
 
-    # Shared memory holds K, V, Q, P and the barriers, in that order. Every tile's size is a multiple of 1,024 bytes,
-    # the period of the widest swizzle.
+    @property
+    def rotates_tiles(self) -> bool:
+        """Whether each head's last work tile, which is quick if consumers sit it out, goes to every CTA in turn."""
+        return self.persistent and self.sits_out and not (self.spec.causal or self.spec.varlen)
+
+    @property
+    def joint_stages(self) -> bool:
+        """Whether a step's K and the previous step's V share their barriers, which spares a wait and a release.
+
+        K is then released only with V, and two stages would leave no time to load the next.
+        """
+        return self.config.overlap and self.config.kv_stages > 2
+
+    @property
+    def q_buffers(self) -> int:
+        """The stages of a consumer's Q pipeline. With two, the next work tile's Q arrives during this one.
+
+        That is a must where O leaves through its Q's buffer. Elsewhere it must not cost the SM a CTA.
+        """
+        if not self.persistent:
+            return 1
+        one = self.q_offset + self.warpgroups * (self.q_buffer_bytes + self.p_bytes) + _BOOKKEEPING_BYTES
+        two = one + self.warpgroups * self.q_buffer_bytes
+        return 2 if self.config.o_path == "smem" or 0 < self._ctas_that_fit(two) == self._ctas_that_fit(one) else 1
+
+    # Shared memory holds K, V, Q, P, the shares and the barriers, in that order. Every tile's size is a multiple of
+    # 1,024 bytes, the period of the widest swizzle.
 
     @property
     def k_bytes(self) -> int:
@@ -119,8 +153,12 @@ class Plan:
         return self.q_offset + self.warpgroups * self.q_buffers * self.q_buffer_bytes
 
     @property
-    def barrier_offset(self) -> int:
+    def share_offset(self) -> int:
         return self.p_offset + self.warpgroups * self.p_bytes
+
+    @property
+    def barrier_offset(self) -> int:
+        return self.share_offset + self.warpgroups * SHARE_SLOTS * SHARE_BYTES
 
     @property
     def pipeline_stages(self) -> int:
@@ -153,9 +191,12 @@ class Plan:
         """How many CTAs the registers of an SM have room for."""
         return 2 if self.warpgroups == 1 and not self.has_wide_gemm else 1
 
+    def _ctas_that_fit(self, smem_bytes: int) -> int:
+        return min(self.max_ctas_per_sm, SMEM_PER_SM // (smem_bytes + SMEM_RESERVED))
+
     @property
     def ctas_per_sm(self) -> int:
-        return min(self.max_ctas_per_sm, SMEM_PER_SM // (self.smem_bytes + SMEM_RESERVED))
+        return self._ctas_that_fit(self.smem_bytes)
 
     @property
     def producer_registers(self) -> int:
@@ -170,7 +211,7 @@ class Plan:
         """The registers that a consumer thread needs. P reuses S's, unless S or the previous P is still needed."""
         config = self.config
         s = config.tile_n // 2
-        o = self.padded_hd_v // 2
+        o = self.spec.head_size_v // 2
         p = config.tile_n // 4 if self.speculative or (config.p_path == "rmem" and config.overlap) else 0
         q = self.padded_hd // 4 if config.q_path == "rmem" else 0
         return self.warpgroup_rows // MMA_ROWS * (s + o + p + q) + WORKING_REGISTERS

@@ -5,11 +5,11 @@ from typing import Any
 import cutlass
 from cutlass import Int16, Int32, const_expr, cute
 
-from fmhatune_kernels.device.pipeline import Pipeline
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.tma import TmaTensor
 from fmhatune_kernels.device.v_tail import VTailLoader
 from fmhatune_kernels.sm90.cta import Cta
+from fmhatune_kernels.sm90.shares import NO_MORE, share_of
 
 
 def _tma_operands(
@@ -21,26 +21,34 @@ def _tma_operands(
 
 
 def _load_kv_tile(
-    cta: Cta, tensor: TmaTensor, at: Coord, stages: cute.Tensor, size: int, pipeline: Pipeline, step: Int32
+    cta: Cta, tensor: TmaTensor, at: Coord, stages: cute.Tensor, stage: Int32, barrier: cute.Pointer
 ) -> None:
-    """Loads a step's tile of K or V, of `size` bytes. Each CTA of a pair loads half, and multicasts it to both."""
-    pipeline.producer_acquire(step)
-    smem, gmem = _tma_operands(tensor, at, stages, pipeline.stage(step), cta.rank, pipeline.ctas)
-    multicast = {"mcast_mask": Int16(0b11)} if pipeline.ctas > 1 else {}
-    cute.copy(tensor.atom, gmem, smem, tma_bar_ptr=pipeline.producer_expect_tx(step, size), **multicast)
+    """Loads a tile of K or V. Each CTA of a pair loads half, and multicasts it to both."""
+    ctas = cta.plan.config.ctas
+    smem, gmem = _tma_operands(tensor, at, stages, stage, cta.rank, ctas)
+    cute.copy(tensor.atom, gmem, smem, tma_bar_ptr=barrier, **({"mcast_mask": Int16(0b11)} if ctas > 1 else {}))
 
 
 def _load_k(cta: Cta, at: Coord, step: Int32) -> None:
-    _load_kv_tile(cta, cta.params.k, at, cta.k_smem(), cta.plan.k_bytes, cta.k_pipeline(), step)
+    """In a joint stage, the arrival at the full barrier is left to V."""
+    pipeline = cta.k_pipeline()
+    pipeline.producer_acquire(step)
+    if cta.plan.joint_stages:
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_expect_tx(pipeline.full_barrier(step), cta.plan.k_bytes)
+    else:
+        pipeline.producer_expect_tx(step, cta.plan.k_bytes)
+    _load_kv_tile(cta, cta.params.k, at, cta.k_smem(), pipeline.stage(step), pipeline.full_barrier(step))
 
 
 def _load_whole_v(cta: Cta, at: Coord, step: Int32) -> None:
-    _load_kv_tile(cta, cta.params.v, at, cta.v_smem(), cta.plan.v_bytes, cta.v_pipeline(), step)
+    pipeline = cta.v_pipeline()
+    barrier = pipeline.producer_expect_tx(step, cta.plan.v_bytes)
+    _load_kv_tile(cta, cta.params.v, at, cta.v_smem(), pipeline.stage(step), barrier)
 
 
 def _load_v_tail(cta: Cta, tail_loader: VTailLoader, at: Coord, valid_rows: Int32, step: Int32) -> None:
     v, pipeline = cta.params.v, cta.v_pipeline()
-    pipeline.producer_acquire(step)
     smem, gmem = _tma_operands(v, at, cta.v_smem(), pipeline.stage(step))
     v_tile = cta.v_smem()[None, None, pipeline.stage(step)]
 
@@ -52,7 +60,7 @@ def _load_v_tail(cta: Cta, tail_loader: VTailLoader, at: Coord, valid_rows: Int3
 
 @cute.jit
 def _load_v(cta: Cta, tail_loader: Any, at: Coord, valid_rows: Int32, step: Int32) -> None:
-    """Loads a step's tile of V, whose sequence has `valid_rows` left. Only a packed batch has a `tail_loader`."""
+    """Fills an empty stage with V, whose sequence has `valid_rows` left. Only a packed batch has a `tail_loader`."""
     if const_expr(tail_loader is None):
         _load_whole_v(cta, at, step)
     elif valid_rows < cta.plan.config.tile_n:
@@ -70,8 +78,13 @@ def _kv_range(cta: Cta, work_index: Int32) -> tuple[Int32, Int32, Coord]:
 
 
 def _kv_producer_tail(cta: Cta, steps: Int32) -> None:
-    if cta.plan.config.ctas > 1:
-        cta.k_pipeline().producer_tail(steps)
+    """Keeps a CTA of a pair until the other's releases and copies have reached it."""
+    if cta.plan.config.ctas == 1:
+        return
+    cta.k_pipeline().producer_tail(steps)
+    if cta.plan.joint_stages:  # Nobody releases the last V, and this CTA's consumers may have sat it out.
+        cta.v_pipeline().consumer_wait(steps - 1)
+    else:
         cta.v_pipeline().producer_tail(steps)
 
 
@@ -87,23 +100,43 @@ def run_kv_warp(cta: Cta) -> None:
             at = Coord(origin.row + (kv_tiles - 1 - done) * cta.plan.config.tile_n, origin.head, origin.batch)
             _load_k(cta, at, step)
             if step > 0:
+                if const_expr(not cta.plan.joint_stages):
+                    cta.v_pipeline().producer_acquire(step - 1)
                 _load_v(cta, tail_loader, previous, valid_rows, step - 1)
+            elif const_expr(cta.plan.joint_stages):  # No V comes with the first K.
+                cta.k_pipeline().producer_expect_tx(step, 0)
             previous = at
             valid_rows = keys - (at.row - origin.row)
             step += 1
+    cta.v_pipeline().producer_acquire(step - 1)
     _load_v(cta, tail_loader, previous, valid_rows, step - 1)
     _kv_producer_tail(cta, step)
 
 
+def _write_share(cta: Cta, warpgroup: Int32, work_index: Int32, work_count: Int32, idle_steps: Int32) -> Int32:
+    """Writes a share that follows so many `idle_steps`, and returns those that follow it."""
+    work = cta.work_tile(cutlass.min(work_index, work_count - 1))
+    start = cta.warpgroup_start(warpgroup, work)
+    share, idle_after = share_of(cta.plan, cta.mask(work), start.row, *cta.params.seqlens.queries.in_tensor(start))
+    exists = work_index < work_count
+    idle_steps += Int32(cutlass.select_(exists, share.idle_steps, 0))
+    keys = Int32(cutlass.select_(exists, share.keys, NO_MORE))
+    cta.shares(warpgroup).write(work_index, share._replace(idle_steps=idle_steps, keys=keys))
+    return idle_after
+
+
 def _q_start(cta: Cta, warpgroup: Int32, work_index: Int32) -> Coord:
-    return cta.params.seqlens.queries.for_tma_load(cta.warpgroup_start(warpgroup, cta.work_tile(work_index)))
+    return Coord._make(map(cute.arch.make_warp_uniform, cta.shares(warpgroup).read(work_index).start))
 
 
 def _load_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
+    """The arrival at the full barrier comes later, when the next share has been written."""
     q, pipeline = cta.params.q, cta.q_pipeline(warpgroup)
     at = _q_start(cta, warpgroup, work_index)
     smem, gmem = _tma_operands(q, at, cta.q_smem(warpgroup), pipeline.stage(work_index))
-    cute.copy(q.atom, gmem, smem, tma_bar_ptr=pipeline.producer_expect_tx(work_index, cta.plan.q_bytes))
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_expect_tx(pipeline.full_barrier(work_index), cta.plan.q_bytes)
+    cute.copy(q.atom, gmem, smem, tma_bar_ptr=pipeline.full_barrier(work_index))
 
 
 def _prefetch_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
@@ -123,17 +156,26 @@ def _store_o(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
 
 @cute.jit
 def run_q_warp(cta: Cta, warpgroup: Int32) -> None:
-    """Loads one consumer's Q. With `o_path` smem, a buffer that the consumer releases holds an O to store first."""
+    """Writes one consumer's shares and loads its Q.
+
+    With `o_path` smem, a buffer that the consumer releases holds an O to store first.
+    """
     plan, work_count = cta.plan, cta.scheduler.work_count()
-    acquire = cta.q_pipeline(warpgroup).producer_acquire
-    for work_index in cutlass.range(work_count + plan.q_buffers, unroll=1):
-        if const_expr(plan.persistent and plan.q_buffers == 1):  # noqa: SIM102
-            # The only buffer is released just before it is needed again: too late for a trip to device memory.
+    pipeline, idle_steps = cta.q_pipeline(warpgroup), Int32(0)
+    for work_index in cutlass.range(-1, work_count + plan.q_buffers, unroll=1):
+        if work_index >= 0:
+            if const_expr(plan.persistent and plan.q_buffers == 1):  # noqa: SIM102
+                # The only buffer is released just before it is needed again: too late for a trip to device memory.
+                if work_index < work_count:
+                    _prefetch_q(cta, warpgroup, work_index)
+            pipeline.producer_acquire(work_index)
+            if const_expr(plan.config.o_path == "smem"):  # noqa: SIM102
+                if work_index >= plan.q_buffers:
+                    _store_o(cta, warpgroup, work_index - plan.q_buffers)
             if work_index < work_count:
-                _prefetch_q(cta, warpgroup, work_index)
-        acquire(work_index)
-        if const_expr(plan.config.o_path == "smem"):  # noqa: SIM102
-            if work_index >= plan.q_buffers:
-                _store_o(cta, warpgroup, work_index - plan.q_buffers)
+                _load_q(cta, warpgroup, work_index)
         if work_index < work_count:
-            _load_q(cta, warpgroup, work_index)
+            idle_steps = _write_share(cta, warpgroup, work_index + 1, work_count, idle_steps)
+            if work_index >= 0:
+                with cute.arch.elect_one():
+                    cute.arch.mbarrier_arrive(pipeline.full_barrier(work_index))

@@ -11,16 +11,15 @@ from fmhatune_kernels.device.mask import Mask
 from fmhatune_kernels.device.vectors import VECTOR
 from fmhatune_kernels.prefill.outputs import finish_row, place_in, row_start
 from fmhatune_kernels.prefill.work import Work, WorkRing
-from fmhatune_kernels.sm90 import epilogue, mainloop
+from fmhatune_kernels.sm90 import epilogue, mainloop, steps
 from fmhatune_kernels.sm90.consumer import Consumer
 from fmhatune_kernels.sm90.cta import Cta
 from fmhatune_kernels.sm90.fragments import by_rows, converted, lane_in_row, row_of
-from fmhatune_kernels.sm90.softmax import HugeScoreSoftmax, scale_rows
 
 
 @dataclass(frozen=True)
 class PrefillCta(Cta):
-    """A CTA whose work tiles are described in its ring. The main loop holds only their work index."""
+    """A CTA whose work tiles are described in its ring."""
 
     plan: Any  # a `PrefillPlan`
     params: Any  # the prefill kernels' `Params`
@@ -29,12 +28,8 @@ class PrefillCta(Cta):
     def ring(self) -> WorkRing:
         return WorkRing(self.plan.dealing, self.smem + self.plan.ring_offset)
 
-    def work_tile(self, work_index: Int32) -> Int32:
-        return work_index
-
 
 class PrefillConsumer(Consumer):
-    softmax_kind = HugeScoreSoftmax
     cta: PrefillCta
 
     @property
@@ -42,14 +37,14 @@ class PrefillConsumer(Consumer):
         """This warpgroup's first row within a work tile."""
         return self.warpgroup * self.plan.warpgroup_rows
 
-    def mask_and_first_row(self, work: Int32) -> tuple[Mask, Int32]:
+    def mask_and_first_row(self, work_index: Int32) -> tuple[Mask, Int32]:
         ring = self.cta.ring
-        return ring.mask(work, self.cta.params.heads.by_group), ring.first_row(work) + self.offset
+        return ring.mask(work_index, self.cta.params.heads.by_group), ring.first_row(work_index) + self.offset
 
     def _own_rows(self, item: Work) -> list[Int32]:
         return [item.first_row + self.offset + row_of(index) for index in range(self.softmax.rows)]
 
-    def finalize_softmax(self, work_index: Int32, work: Int32) -> list[Float32]:
+    def finalize_softmax(self, work_index: Int32) -> list[Float32]:
         item, row_max, row_sums = self.cta.ring.read(work_index), self.softmax.row_max, self.softmax.whole_row_sums()
         return [
             finish_row(self.cta.params, item, row, row_max[index], row_sums[index], lane_in_row() == 0)
@@ -73,12 +68,11 @@ class PrefillConsumer(Consumer):
 
         when(row < item.rows, store)
 
-    def store_o(self, work_index: Int32, work: Int32, o_scales: list[Float32]) -> None:
+    def store_o(self, work_index: Int32, o_scales: list[Float32]) -> None:
         item = self.cta.ring.read(work_index)
 
         def store_whole() -> None:
-            scale_rows(by_rows(self.o), o_scales)
-            rounded = by_rows(converted(self.o, self.cta.params.o.element_type))
+            rounded = by_rows(converted(self.normalized_o(o_scales), self.cta.params.o.element_type))
             for index, row in enumerate(self._own_rows(item)):
                 self._store_row(item, row, rounded[index, None])
 
@@ -103,11 +97,8 @@ def _sit_out(consumer: PrefillConsumer, index: Int32, first_step: Int32, kv_tile
     """Passes on the stages and the ping-pong slots of an item in which this warpgroup has no row."""
 
     def pass_on(step: Int32) -> None:
-        consumer.pingpong_wait()
-        consumer.pingpong_arrive()
-        for pipeline in (consumer.k_pipeline, consumer.v_pipeline):
-            pipeline.consumer_wait(step)
-            pipeline.consumer_release(step)
+        consumer.pass_pingpong_slot()
+        consumer.pass_stages(step)
 
     consumer.q_pipeline.consumer_wait(index)
     consumer.q_pipeline.consumer_release(index)
@@ -118,19 +109,19 @@ def _sit_out(consumer: PrefillConsumer, index: Int32, first_step: Int32, kv_tile
 @cute.jit
 def _run_while_live(consumer: cutlass.Constexpr, index: Int32, step: Int32) -> tuple[Int32, Int32]:
     """Runs the main loop from item `index` until one has no row for this warpgroup. Returns that one and its step."""
-    mainloop.prologue(consumer, index, index, step)
+    ranges = steps.prologue(consumer, index, step)
     step += 1
     first_pv_step = step
     live = Boolean(True)
     while live:
-        step = mainloop.later_steps(consumer, index, index, step, first_pv_step)
+        step = mainloop.later_steps(consumer, index, ranges, step, first_pv_step)
         index += 1
         _, live = _next_item(consumer, index)
         if live:
-            mainloop.next_work_tile(consumer, index, index - 1, step, step != first_pv_step)
+            ranges = steps.next_work_tile(consumer, index, step, step != first_pv_step)
             step += 1
             first_pv_step = step
-    mainloop.finish(consumer, index - 1, index - 1, step, step != first_pv_step)
+    steps.finish(consumer, index - 1, step, step != first_pv_step, idle=False)
     return index, step
 
 

@@ -49,6 +49,16 @@ class PrefillPlan(Plan):
         return 2 if self.q_offset + 2 * self.warpgroups * self.q_bytes + _BARRIER_BYTES <= SMEM_PER_CTA else 1
 
     @property
+    def joint_stages(self) -> bool:
+        """K and V have a load warp each."""
+        return False
+
+    @property
+    def barrier_offset(self) -> int:
+        """The work ring takes the place of the shares."""
+        return self.share_offset
+
+    @property
     def ring_offset(self) -> int:
         return self.barrier_offset + 16 * self.pipeline_stages
 
