@@ -19,7 +19,7 @@ from fmhatune.devices.replay import Landscape
 from fmhatune.estimate.analytic import Constants, seconds
 from fmhatune.store.results import Store
 from fmhatune_kernels.cost import KernelCost
-from fmhatune_kernels.family import Config
+from fmhatune_kernels.family import FIRST_GENERATOR, Config
 from fmhatune_kernels.problem import Problem
 
 LANDSCAPES = sorted(Path(__file__).with_name("landscapes").glob("*.json"))
@@ -41,7 +41,7 @@ def errors(problem: Problem, rows: list[Measured], constants: Constants) -> np.n
 def stored(db: Path) -> dict[Problem, list[Measured]]:
     shapes: dict[Problem, list[Measured]] = defaultdict(list)
     for result in Store(db).results({"arch": ["sm90"], "timing": ["sustained"], "family": [None]}):
-        if result.score_us:
+        if result.score_us and result.generator == FIRST_GENERATOR:
             kernel = cost_of("sm90", result.study.problem, result.config)
             shapes[result.study.problem].append((kernel, result.resources.spill_bytes or 0, result.score_us))
     return shapes

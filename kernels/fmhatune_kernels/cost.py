@@ -52,6 +52,7 @@ class KernelCost(NamedTuple):
     likely_spill_bytes: int = 0  # a guess, until it has been compiled
     q_waits_for_o: bool = False  # whether the next work tile's Q is loaded into the stage by which the last O leaves
     dealing: Any = None  # a `prefill.dealing.Dealing`, if heads are packed and work is dealt by the lengths
+    sitting_out_rows: int = 0  # of each stream, if it sits out the steps in which it sees no key
 
     def on(self, sms: int | None) -> "KernelCost":
         """The kernel on a card with so many SMs. None stands for the usual card."""

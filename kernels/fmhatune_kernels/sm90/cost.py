@@ -9,22 +9,32 @@ _BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, cou
 _FULL_SPILL = 64  # bytes. Plans with no register to spare were seen to spill 32 to 128, and to take twice as long.
 
 
+def _slowness(hd: int) -> int:
+    """How many times longer TMA takes for a byte of such a head than for one in whole rows of the widest swizzle.
+
+    On an H100, rows of a 64-byte swizzle took twice as long, and six times if they did not start at a sector.
+    """
+    if -hd % 64 < 32:
+        return 1
+    return 6 if hd % 16 else 2
+
+
 def _work_per_step(plan: Plan) -> Work:
-    config = plan.config
+    spec, config = plan.spec, plan.config
     scores = config.tile_m * config.tile_n
     # A score is scaled, summed and, with its neighbour, rounded. Only speculation spares it the maximum.
     arithmetic = scores * (2.5 if plan.speculative else 3.5) + plan.warpgroups * WARPGROUP * _BOOKKEEPING
-    arithmetic += config.tile_m * plan.padded_hd_v * (config.rescale == "always")
+    arithmetic += config.tile_m * plan.spec.head_size_v * (config.rescale == "always")
     kv_bytes = plan.k_bytes + plan.v_bytes
     # TMA writes K and V once, and WGMMA reads them once for each 64 rows. P is written and then read.
     kv_passes = 1 + config.tile_m // MMA_ROWS
     q_and_p_bytes = plan.q_bytes * (config.q_path == "smem") + 2 * plan.p_bytes
     work = Work(
-        mma_flops=2 * scores * (plan.padded_hd + plan.padded_hd_v),
+        mma_flops=2 * scores * (plan.qk_depth + plan.spec.head_size_v),
         exp=scores,
         arithmetic=arithmetic,
         shared_bytes=kv_bytes * kv_passes + plan.warpgroups * q_and_p_bytes,
-        global_bytes=kv_bytes / config.ctas,
+        global_bytes=(plan.k_bytes * _slowness(spec.hd) + plan.v_bytes * _slowness(spec.head_size_v)) / config.ctas,
     )
     return work.capped(scores * plan.spec.softcap)
 
@@ -48,5 +58,6 @@ def kernel_cost(plan: Plan) -> KernelCost:
         balanced=True,
         stored_bytes=plan.warpgroups * plan.o_bytes * (config.o_path == "rmem"),
         likely_spill_bytes=_FULL_SPILL * (plan.needed_registers == plan.consumer_registers),
-        q_waits_for_o=plan.q_buffers > 1,
+        q_waits_for_o=plan.persistent and config.o_path == "smem",
+        sitting_out_rows=plan.warpgroup_rows * plan.sits_out,
     )

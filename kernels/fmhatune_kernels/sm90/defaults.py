@@ -23,8 +23,9 @@ _BY_HEAD_SIZE: dict[int, Config] = {
 # tiles waste fewer rows on short ones and fewer keys under a window, and fill the SMs where there are few heads.
 # The estimate cannot foresee every spill, so the tilings that it favours but that spill badly are left out.
 _SHORTLISTS = {
-    64: ((192, 128, 4, "smem"), (128, 128, 4, "smem"), (64, 96, 4, "rmem")),
-    96: ((192, 96, 4, "smem"), (128, 128, 3, "smem"), (64, 64, 4, "rmem")),
+    64: ((192, 128, 4, "smem"), (192, 96, 4, "smem"), (128, 128, 4, "smem"), (64, 112, 3, "smem"), (64, 96, 3, "smem")),
+    80: ((192, 112, 3, "smem"), (192, 96, 4, "smem"), (128, 128, 3, "smem"), (192, 64, 4, "smem"), (64, 64, 3, "smem")),
+    96: ((192, 96, 4, "smem"), (128, 128, 3, "smem"), (192, 64, 4, "smem"), (64, 64, 3, "smem")),
     128: ((128, 128, 2, "smem"), (192, 64, 4, "smem"), (64, 64, 2, "rmem")),
     192: ((128, 80, 2, "rmem"), (128, 64, 2, "smem"), (64, 48, 2, "rmem")),
     256: ((128, 64, 2, "rmem"), (64, 64, 2, "smem")),
@@ -54,7 +55,11 @@ def default_config(spec: Spec) -> Config:
 
 
 def shortlist(spec: Spec) -> list[Config]:
-    """A default that was fitted to a narrow V takes the first place."""
+    """The configs for calls with no tuning. A default that was fitted to a narrow V takes the first tiling's place.
+
+    Before them all comes that tiling for a pair of CTAs. It reads half as much from the L2, and at the power cap the
+    energy so saved is speed, which the estimate does not know.
+    """
     width = min(width for width in _SHORTLISTS if width >= max(spec.hd, spec.head_size_v))
     tilings: list[Config] = [
         {"tile_m": rows, "tile_n": keys, "kv_stages": stages, "o_path": o_path, "thread_layout": _LAYOUTS[rows]}
@@ -62,4 +67,5 @@ def shortlist(spec: Spec) -> list[Config]:
     ]
     if _tiling(spec) not in _BY_HEAD_SIZE.values():
         tilings[0] = _tiling(spec)
-    return [_config(spec, tiling) for tiling in tilings]
+    pair = [] if spec.varlen else [{**tilings[0], "ctas": 2}]
+    return [_config(spec, tiling) for tiling in (*pair, *tilings)]

@@ -105,7 +105,9 @@ def _ordered_clocks(problem: Problem, kernel: KernelCost, spill_bytes: int, k: C
     """The clocks of the SM that ends last, in the forward kernels' order of work tiles."""
     span, sms = kernel.rows * kernel.ctas, kernel.chip.sms // kernel.ctas
     least = round(k.turnaround / _step(kernel, kernel.blocks_per_sm, 0, k)) * kernel.q_waits_for_o
-    counts = work_distribution(problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least)
+    counts = work_distribution(
+        problem, span, kernel.keys, sms, kernel.blocks_per_sm, kernel.balanced, least, kernel.sitting_out_rows
+    )
     per_tile = (k.tile if kernel.persistent else k.cta) + kernel.stored_bytes / k.store_bytes
     clocks = counts[..., 2].max(axis=0) * per_tile + k.cta * kernel.persistent
     clocks += _all_steps(kernel, counts[..., 0] + k.edge * counts[..., 1], spill_bytes, k)

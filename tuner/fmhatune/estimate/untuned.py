@@ -1,4 +1,4 @@
-"""The config for a shape that nobody has tuned: the one of its family's shortlist that the estimate favours."""
+"""The config for a shape that nobody has tuned: the one of a shortlist that the estimate favours."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from fmhatune.catalog.untuned import suggestion
 from fmhatune.estimate.analytic import seconds
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, Family, generator_of
-from fmhatune_kernels.problem import Problem, Spec
+from fmhatune_kernels.problem import Problem
 
 # A smaller gain is within the estimate's error, and not worth compiling another kernel for.
 _WORTHWHILE = 1.05
@@ -20,26 +20,37 @@ def untuned_config(families: Sequence[Family], problem: Problem, sms: int | None
     """The knobs for a problem that no table serves. Empty stands for the first family's default."""
     if knobs := suggestion(families, problem):
         return knobs
-    family = next((family for family in families if not family.lacks(problem.spec)), None)
-    if family is None or not (shortlist := _shortlist(family, problem.spec)):
-        return {}
-    return _first_unless_beaten(family, shortlist, problem, sms)
+    shortlist = _shortlist(families, problem)
+    return _first_unless_beaten(families, shortlist, problem, sms) if shortlist else {}
 
 
 def unless_beaten(config: Config, families: Sequence[Family], problem: Problem, sms: int | None = None) -> Config:
-    """A legal config, or one of its family's shortlist that is estimated to be clearly faster on the problem."""
-    family = next(family for family in families if family.name == generator_of(config))
-    shortlist = _shortlist(family, problem.spec)
-    return _first_unless_beaten(family, [config, *shortlist], problem, sms) if shortlist else config
+    """A legal config, or one of the shortlist that is estimated to be clearly faster on the problem."""
+    if suggestion(families, problem) or not (shortlist := _shortlist(families, problem)):
+        return config
+    suited = generator_of(config) in map(generator_of, shortlist)
+    return _first_unless_beaten(families, [config, *shortlist] if suited else shortlist, problem, sms)
 
 
-def _shortlist(family: Family, spec: Spec) -> list[Config]:
-    """A user's family that was derived from ours inherits the shortlist, and may have other knobs or rules."""
-    return [config for config in family.shortlist(spec) if is_legal([family], spec, config)] if family.shortlist else []
+def _shortlist(families: Sequence[Family], problem: Problem) -> list[Config]:
+    """The first family's shortlist, and then the default of each other that suits the problem and can be estimated.
+
+    A user's family that was derived from ours inherits the shortlist, and may have other knobs or rules.
+    """
+    spec = problem.spec
+    serving = [family for family in families if not family.lacks(spec)]
+    if not (serving and serving[0].shortlist):
+        return []
+    own = [config for config in serving[0].shortlist(spec) if is_legal(serving[:1], spec, config)]
+    rivals = [family for family in serving[1:] if family.suits and family.suits(problem) and family.cost]
+    return [*own, *(family.default(spec) for family in rivals)] if own else []
 
 
-def _first_unless_beaten(family: Family, configs: Sequence[Config], problem: Problem, sms: int | None) -> Config:
-    kernels = [kernel for config in configs if (kernel := family.cost_of(problem.spec, config))]
+def _first_unless_beaten(
+    families: Sequence[Family], configs: Sequence[Config], problem: Problem, sms: int | None
+) -> Config:
+    by_name = {family.name: family for family in families}
+    kernels = [kernel for config in configs if (kernel := by_name[generator_of(config)].cost_of(problem.spec, config))]
     return configs[_fastest(tuple(kernels), _rounded(problem), sms) if kernels else 0]
 
 

@@ -16,11 +16,22 @@ Counts = NDArray[np.float64]
 
 _NUMPY_OPS = IntegerOps(np.where, np.minimum, np.maximum, np.floor_divide, int)
 _WARPGROUP_ROWS = 64
+_IDLE_STEP = 0.4  # What a stream's step still costs if it sits out, since the others then wait with nothing to hide it.
 _MOST_SAMPLED_TILES = 512  # They stand for all the work tiles of a head.
 _MOST_TILES_PER_CLUSTER = 128  # With more, the clusters' work is as good as equal.
 
 
-def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int) -> Counts:
+def _own_steps(problem: Problem, ends: Counts, origins: Counts, tile_m: int, tile_n: int, rows: int) -> Counts:
+    """For each work tile, the mean steps of its streams, which have so many `rows` and sit out what they do not see."""
+    left, right = problem.reach
+    starts = ends[:, None] - np.arange(rows, tile_m + 1, rows)
+    exists = (starts < problem.seq_k) & (starts + rows > problem.seq_k - problem.seq)
+    first = (np.maximum(starts - left, 0) - origins[:, None]) // tile_n
+    end = np.ceil((np.minimum(starts + rows + right, problem.seq_k) - origins[:, None]) / tile_n)
+    return np.asarray(np.maximum((end - first) * exists, 1).mean(axis=1))
+
+
+def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int, sitting_out_rows: int) -> Counts:
     """The four counts of each work tile of one head, or of a sample of them, from the last tile to the first."""
     left, right = problem.reach
     sampled = min(tiles_per_head, _MOST_SAMPLED_TILES)
@@ -32,6 +43,9 @@ def _tile_costs(problem: Problem, tile_m: int, tile_n: int, tiles_per_head: int)
     before_diagonal = (np.minimum(ends - tile_m + right, problem.seq_k) - origins) // tile_n
     at_left_edge = (origins > 0) * math.ceil(tile_m / tile_n)
     masked = np.clip(steps - (before_diagonal - at_left_edge), 1, steps)
+    if sitting_out_rows:
+        own = _own_steps(problem, ends, origins, tile_m, tile_n, sitting_out_rows)
+        steps = own + _IDLE_STEP * (steps - own)
     packing = problem.flops / replace(problem, varlen=False).flops if problem.varlen else 1
     return np.array([packing * steps, masked, np.ones(sampled), np.maximum(ends - problem.seq_k, 0)]).T
 
@@ -62,7 +76,14 @@ def _causal_work(problem: Problem, costs: Counts, tiles_per_head: int, clusters:
 
 @lru_cache(maxsize=1024)
 def work_distribution(
-    problem: Problem, tile_m: int, tile_n: int, sms: int, per_sm: int, balanced: bool, least: int = 0
+    problem: Problem,
+    tile_m: int,
+    tile_n: int,
+    sms: int,
+    per_sm: int,
+    balanced: bool,
+    least: int = 0,
+    sitting_out_rows: int = 0,
 ) -> Counts:
     """The counts of every CTA, in an array of shape (`per_sm`, `sms`, 4). A pair of CTAs and its SMs count as one.
 
@@ -72,7 +93,7 @@ def work_distribution(
     tiles_per_head = math.ceil(problem.seq / tile_m)
     tiles = problem.batch * problem.heads * tiles_per_head
     clusters = min(sms * per_sm, tiles)
-    costs = _tile_costs(problem, tile_m, tile_n, tiles_per_head)
+    costs = _tile_costs(problem, tile_m, tile_n, tiles_per_head, sitting_out_rows)
     work = np.zeros((per_sm * sms, 4))
     if balanced and problem.causal and tiles < _MOST_TILES_PER_CLUSTER * clusters:
         work[:clusters] = _causal_work(problem, costs, tiles_per_head, clusters, least)

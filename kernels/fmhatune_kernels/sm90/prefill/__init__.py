@@ -6,7 +6,7 @@ from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, Family
 from fmhatune_kernels.prefill.dealing import FEATURES
 from fmhatune_kernels.prefill.suiting import suits
-from fmhatune_kernels.problem import Problem
+from fmhatune_kernels.problem import HEAD_SIZES, Problem
 from fmhatune_kernels.signature import Signature
 from fmhatune_kernels.sm90.cost import CHIP, kernel_cost
 from fmhatune_kernels.sm90.defaults import default_config as forward_default
@@ -19,12 +19,18 @@ def _generate(plan: PrefillPlan) -> Any:
     return generate(plan)
 
 
-def _suits(problem: Problem) -> bool:
+def _is_needed(problem: Problem) -> bool:
     return suits(problem, int(forward_default(problem.spec)["tile_m"]), CHIP.sms)
 
 
+def _suits(problem: Problem) -> bool:
+    """Packed prompts with grouped heads suit it too, if they are many: packing heads wastes less on the diagonal."""
+    prompts = problem.varlen and problem.causal and not problem.window and problem.heads > problem.kv_heads
+    return _is_needed(problem) or (prompts and problem.hd in HEAD_SIZES)
+
+
 def _suggest(problem: Problem) -> Config | None:
-    return default_config(problem.spec) if _suits(problem) else None
+    return default_config(problem.spec) if _is_needed(problem) else None
 
 
 def _cost(plan: PrefillPlan) -> KernelCost:
