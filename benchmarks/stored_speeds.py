@@ -1,4 +1,4 @@
-"""The tables of docs/hopper.md, from one card's stored measurements. It times nothing.
+"""The tables of docs/measurements.md, from one card's stored measurements. It times nothing.
 
 python benchmarks/stored_speeds.py [results.db]
 """
@@ -35,7 +35,7 @@ def row(cells: Iterable[object]) -> None:
 def speeds(store: Store, bests: dict[Problem, Result]) -> None:
     row(["Problem", "Ours", "FA4", "cuDNN", "Over the better peer", "95% interval", "Error over FA4's"])
     row(["---"] * 7)
-    for suite, problem in ((suite, p) for suite, problems in SUITES.items() for p in problems if p in bests):
+    for suite, problem in ((name, p) for name in ("grid", "llama") for p in SUITES[name] if p in bests):
         best = bests[problem]
         peers = {peer.name: peer for peer in browse.peers(store)[best.study]}
         fa4, cudnn = peers["fa4"], peers["cudnn"]

@@ -41,6 +41,8 @@ def test_the_database_opens_whole_and_unchanged(tune, no_gpu):
     exported = tune("export --gpu H200 --arch sm90 --json --out again.json").json
     for result in exported["results"]:  # These fields are all that an export has gained since.
         del result["gb_per_s"], result["memory_bound"], result["read_gb_per_s"], result["share_of_bandwidth"]
+        assert result["stale"].startswith("source_hash")  # The kernel has changed since it was measured.
+        result["stale"] = None
     for shape in (shape for table in exported["tables"] for shape in table["shapes"]):
         del shape["gb_per_s"]
     assert exported == json.loads(Path("configs.json").read_text())

@@ -9,7 +9,7 @@ from fmhatune.estimate.explanation import CHECKED, Explanation, Part, Span
 from fmhatune.records import PeerResult, Resources, Result, Standing
 from fmhatune.store.results import Run, Store
 from fmhatune_kernels.problem import Problem
-from support.stored import STUDY, add
+from support.stored import STUDY, add, copy_h200_results
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,6 +17,11 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def shipped(no_gpu):
     return Path(shutil.copy(ROOT / "results.db", "results.db"))
+
+
+@pytest.fixture
+def h200(no_gpu):
+    return copy_h200_results()
 
 
 @pytest.fixture

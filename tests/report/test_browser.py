@@ -67,7 +67,7 @@ def click_on(shape):
     shape.click(force=True, delay=100)
 
 
-def test_the_shipped_results_answer_on_the_first_screen_and_every_view_has_an_address(page, shipped, tune):
+def test_recorded_results_answer_on_the_first_screen_and_every_view_has_an_address(page, h200, tune):
     title, panel = page.locator("[data-anchor=best] h2"), page.locator("#variant-view")
     with serving() as address:
         page.goto(address)

@@ -26,7 +26,7 @@ def test_it_answers_as_the_commands_do_and_sees_new_results(client, tune):
     assert routes == {"/api/best", "/api/export", "/api/knobs", "/api/results"}
 
 
-def test_knobs_and_results_give_the_speeds_that_the_page_does(shipped, client):
+def test_knobs_and_results_give_the_speeds_that_the_page_does(h200, client):
     worths = client.get("/api/knobs?hd=64&seq=4k").json()
     assert [each["effect"] for each in worths] == sorted((each["effect"] for each in worths), reverse=True)
     found = {each["knob"]: (round(each["effect"], 3), each["pairs"]) for each in worths}

@@ -1,5 +1,8 @@
 """Made-up results, for tests of the store."""
 
+import shutil
+from pathlib import Path
+
 from fmhatune.catalog.families import family_of
 from fmhatune.records import Resources, Result, Study
 from fmhatune.store.results import Run, Store
@@ -20,3 +23,8 @@ def add(study=STUDY, db="results.db", **fields):
 def write_many(count):
     for _ in range(count):
         add()
+
+
+def copy_h200_results():
+    """What release fd24972 shipped: whole searches on an H200, whose clock drifted between their trials."""
+    return Path(shutil.copy(Path(__file__).with_name("h200.db"), "results.db"))

@@ -10,7 +10,7 @@ import fmhatune
 from fmhatune.catalog.families import family_of
 from fmhatune.records import Standing
 from fmhatune_kernels.problem import FIELDS
-from support.stored import STUDY, add
+from support.stored import STUDY, add, copy_h200_results
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 ROOT = Path(__file__).parents[2]
@@ -47,10 +47,14 @@ def test_a_trial_that_no_final_has_confirmed_is_not_ahead_of_the_winner(tune):
 
 
 @pytest.mark.usefixtures("shipped")
-def test_no_shipped_loser_seems_to_win(tune):
+def test_no_shipped_loser_seems_to_win():
     frame = fmhatune.results().dropna(subset="tflops")
     for _, study in frame.groupby([name for name in (*FIELDS, "gpu", "source_hash") if name in frame], dropna=False):
         assert study.tflops.is_monotonic_decreasing
+
+
+def test_a_recorded_trial_on_a_fast_clock_is_placed_by_its_score(tune):
+    copy_h200_results()
     tenth = tune("query --hd 128 --seq 4k --no-causal --gpu H200 --json").json[9]
     assert (tenth["tflops"], tenth["raw_tflops"]) == pytest.approx((729.7, 775.1), abs=0.05)
 
@@ -77,7 +81,7 @@ def test_knobs_come_in_their_generators_order(tune):
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("width", [30, 60, 80, 120])
 def test_a_table_fits_the_terminal_and_loses_no_word(tune, monkeypatch, width):
-    query = "query --hd 64 --seq 4k --no-causal --gpu H200"
+    query = "query --hd 64 --seq 4k --no-causal --no-backward --gpu H100"
     whole = tune(query).out.splitlines()[2:]
     monkeypatch.setenv("COLUMNS", str(width))
     fitted = tune(query).out.splitlines()[2:]

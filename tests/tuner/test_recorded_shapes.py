@@ -1,4 +1,4 @@
-"""A table's rule for untuned shapes, held to timings that an H200 recorded."""
+"""A table's rule for untuned shapes, held to timings that an H100 recorded."""
 
 import shutil
 import sqlite3
@@ -29,13 +29,13 @@ def table_without(tune, problem, source_hash=None):
         others = f"SELECT id FROM runs WHERE hd != :hd OR causal != :causal OR ({held_out})"
         db.execute(f"DELETE FROM results WHERE run_id IN ({others})", problem.to_json())
         db.execute("UPDATE runs SET source_hash = coalesce(?, source_hash)", [source_hash])
-    assert tune("export --gpu H200 --out table.json").status == 0
+    assert tune("export --gpu H100 --out table.json").status == 0
     return read_table(Path("table.json"))
 
 
 @pytest.mark.parametrize("problem", BETWEEN_OTHERS, ids=str)
 def test_a_shape_that_was_held_out_gets_a_config_within_three_percent_of_its_best(tune, no_gpu, problem):
-    results = Store(SHIPPED).results({**about([problem]), "gpu": ["NVIDIA H200"]})
+    results = Store(SHIPPED).results({**about([problem]), "gpu": ["NVIDIA H100 80GB HBM3"]})
     recorded = {config_key(each.config): each.score_us for each in results}
     table = table_without(tune, problem)
     assert problem not in table.by_spec[problem.spec].winners

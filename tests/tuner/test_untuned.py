@@ -14,7 +14,7 @@ from fmhatune.estimate import untuned
 from fmhatune.estimate.untuned import untuned_config
 from fmhatune.records import config_key
 from fmhatune.runtime.sources import Shipped
-from fmhatune_kernels.family import Illegal
+from fmhatune_kernels.family import Illegal, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 HOPPER = family_of("sm90")
@@ -34,7 +34,12 @@ def test_every_shortlisted_config_is_legal_and_has_registers_to_spare():
 @pytest.mark.parametrize("path", LANDSCAPES, ids=lambda path: path.stem)
 def test_the_choice_is_within_one_percent_of_the_best_that_an_h200_timed(path):
     landscape = Landscape.read(path)
-    config = untuned_config([HOPPER], landscape.problem)
+    as_recorded = replace(  # That kernel's consumers took every step, and no pair of CTAs was timed.
+        HOPPER,
+        cost=lambda plan: HOPPER.cost(plan)._replace(sitting_out_rows=0),
+        shortlist=lambda spec: [config for config in HOPPER.shortlist(spec) if config["ctas"] == 1],
+    )
+    config = untuned_config([as_recorded], landscape.problem)
     us = landscape.times_us[tuple(config[name] for name in landscape.knobs)]
     assert us <= 1.01 * min(filter(None, landscape.times_us.values()))
 
@@ -50,9 +55,9 @@ def test_a_shipped_table_gives_way_on_a_shape_that_none_of_its_configs_suits():
 
 
 def test_fp16_takes_what_was_measured_in_bf16():
-    problem = Problem.of(64, 4096)
+    problem = Problem.of(256, 1024, causal=True)
     measured = Shipped().config("sm90", None, problem)
-    assert measured not in HOPPER.shortlist(problem.spec)
+    assert measured != untuned_config([HOPPER], problem)
     assert Shipped().config("sm90", None, replace(problem, dtype="fp16")) == measured
 
 
@@ -60,6 +65,20 @@ def test_lengths_that_vary_compile_no_more_than_the_shortlist():
     chance = random.Random(0)
     problems = [Problem.of(72, chance.randint(100, 5000), batch=chance.randint(1, 8)) for _ in range(40)]
     assert 1 < len({config_key(Shipped().config("sm90", None, problem)) for problem in problems}) <= 3
+
+
+def test_many_packed_prompts_with_grouped_heads_go_to_the_prefill_generator():
+    many = Problem.of(128, 2048, batch=16, heads=32, kv_heads=8, causal=True, varlen=True)
+    problems = (many, replace(many, batch=2, seq=200, seq_k=200), replace(many, kv_heads=32))
+    assert [generator_of(Shipped().config("sm90", None, each)) for each in problems] == [
+        "prefill",
+        "forward",
+        "forward",
+    ]
+
+
+def test_a_head_size_that_tma_loads_slowly_gets_a_pair_of_ctas():
+    assert Shipped().config("sm90", None, Problem.of(72, 729, batch=32, heads=16))["ctas"] == 2
 
 
 def test_packed_batches_of_like_sizes_share_one_estimate():
