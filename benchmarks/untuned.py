@@ -13,7 +13,6 @@ from pathlib import Path
 from fmhatune.build.compiler import Compiler
 from fmhatune.catalog.families import family_of
 from fmhatune.catalog.suites import SUITES
-from fmhatune.devices.replay import Landscape
 from fmhatune.estimate.modelled import time_ours
 from fmhatune.estimate.untuned import untuned_config
 from fmhatune.records import Variant, config_key
@@ -26,16 +25,16 @@ HERE, FAMILY = Path(__file__).parent, family_of("sm90")
 
 
 def recorded() -> dict[Problem, dict[str, float]]:
-    """Each shape's microseconds, by config."""
+    """Each shape's microseconds in short trials, by config, where its search tried both configs to be compared."""
     shapes: dict[Problem, dict[str, float]] = defaultdict(dict)
-    for result in Store(HERE.parent / "results.db").results({"gpu": ["NVIDIA H200"], "timing": ["sustained"]}):
-        if result.score_us:
+    for result in Store(HERE.parent / "results.db").results({"arch": ["sm90"], "timing": ["sustained"]}):
+        if result.score_us and result.generator == FAMILY.name:
             shapes[result.study.problem][config_key(result.config)] = result.score_us
-    for landscape in map(Landscape.read, sorted(HERE.glob("landscapes/*.json"))):
-        for point, us in landscape.times_us.items():
-            if us:
-                shapes[landscape.problem][config_key(dict(zip(landscape.knobs, point, strict=True)))] = us
-    return shapes
+    return {
+        problem: times
+        for problem, times in shapes.items()
+        if {config_key(FAMILY.default(problem.spec)), config_key(untuned_config([FAMILY], problem))} <= times.keys()
+    }
 
 
 def by_recorded_timings() -> None:

@@ -70,11 +70,13 @@ def test_lengths_that_vary_compile_no_more_than_the_shortlist():
 def test_many_packed_prompts_with_grouped_heads_go_to_the_prefill_generator():
     many = Problem.of(128, 2048, batch=16, heads=32, kv_heads=8, causal=True, varlen=True)
     problems = (many, replace(many, batch=2, seq=200, seq_k=200), replace(many, kv_heads=32))
-    assert [generator_of(Shipped().config("sm90", None, each)) for each in problems] == [
-        "prefill",
-        "forward",
-        "forward",
-    ]
+    chosen = [generator_of(Shipped().config("sm90", None, each)) for each in problems]
+    assert chosen == ["prefill", "forward", "forward"]
+
+
+def test_a_table_of_short_sequences_does_not_decide_long_ones():
+    problem = Problem.of(64, 4096, batch=4, heads=10, dtype="fp16")
+    assert Shipped().config("sm90", None, problem) == untuned_config([HOPPER], problem)
 
 
 def test_a_head_size_that_tma_loads_slowly_gets_a_pair_of_ctas():

@@ -24,12 +24,12 @@ def untuned_config(families: Sequence[Family], problem: Problem, sms: int | None
     return _first_unless_beaten(families, shortlist, problem, sms) if shortlist else {}
 
 
-def unless_beaten(config: Config, families: Sequence[Family], problem: Problem, sms: int | None = None) -> Config:
-    """A legal config, or one of the shortlist that is estimated to be clearly faster on the problem."""
+def among_shortlist(config: Config, families: Sequence[Family], problem: Problem, sms: int | None = None) -> Config:
+    """The choice for a problem when another shape's winner joins its shortlist. With none, it is that winner."""
     if suggestion(families, problem) or not (shortlist := _shortlist(families, problem)):
         return config
     suited = generator_of(config) in map(generator_of, shortlist)
-    return _first_unless_beaten(families, [config, *shortlist] if suited else shortlist, problem, sms)
+    return _first_unless_beaten(families, [*shortlist, config] if suited else shortlist, problem, sms)
 
 
 def _shortlist(families: Sequence[Family], problem: Problem) -> list[Config]:

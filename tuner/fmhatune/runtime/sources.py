@@ -19,7 +19,7 @@ from fmhatune.catalog.families import current_family, families_of
 from fmhatune.catalog.space import complete, is_legal
 from fmhatune.deploy.table import Table, read_table
 from fmhatune.errors import UsageError
-from fmhatune.estimate.untuned import unless_beaten, untuned_config
+from fmhatune.estimate.untuned import among_shortlist, untuned_config
 from fmhatune.host import machine
 from fmhatune.host.paths import cache_dir, shipped
 from fmhatune.records import Variant
@@ -113,7 +113,7 @@ class Shipped(Source):
             with contextlib.suppress(UsageError):
                 if choice := table.choose(alike, sms, alike_only=True):
                     config = complete(families, problem.spec, choice.config)
-                    return config if table.has_tuned(alike) else unless_beaten(config, families, problem, sms)
+                    return config if table.has_tuned(alike) else among_shortlist(config, families, problem, sms)
         return untuned_config(families, problem, sms)
 
 
