@@ -1,6 +1,6 @@
 """How good Hopper's untuned config is, beside the default. It needs no GPU.
 
-python benchmarks/untuned.py               by the timings that an H200 recorded, in results.db and the landscapes
+python benchmarks/untuned.py               by the short trials in results.db
 python benchmarks/untuned.py --modelled    by the timing model, on the `models` suite
 """
 

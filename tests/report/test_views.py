@@ -49,7 +49,7 @@ def test_every_shipped_variant_has_one_speed_and_only_finalists_an_interval(ship
 def test_the_shipped_results_fill_every_view(shipped):
     _, sections = sections_of(Views(shipped), Problem.of(64, 4096))
     assert [len(sections[anchor].figures) for anchor in ("variants", "p-path", "knobs")] == [2, 1, 5]
-    assert "P in registers wins 2 of 2 matched pairs" in sections["p-path"].note
+    assert "P in registers wins 7 of 7 matched pairs" in sections["p-path"].note
     assert len(sections["why"].figures) == 2
 
 
