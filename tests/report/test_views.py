@@ -48,9 +48,15 @@ def test_every_shipped_variant_has_one_speed_and_only_finalists_an_interval(ship
 
 def test_the_shipped_results_fill_every_view(shipped):
     _, sections = sections_of(Views(shipped), Problem.of(64, 4096))
-    assert [len(sections[anchor].figures) for anchor in ("variants", "p-path", "knobs")] == [2, 1, 5]
+    assert [len(sections[anchor].figures) for anchor in ("variants", "p-path", "knobs")] == [2, 1, 4]
     assert "P in registers wins 7 of 7 matched pairs" in sections["p-path"].note
     assert len(sections["why"].figures) == 2
+
+
+def test_a_final_with_many_entrants_adds_a_figure_of_their_energy(h200):
+    _, sections = sections_of(Views(h200), Problem.of(64, 4096))
+    *others, last = sections["knobs"].figures
+    assert (len(others), last["layout"]["xaxis"]["title"]["text"]) == (4, "joules a call (finalists)")
 
 
 def test_the_shipped_blackwell_study_is_modelled_and_has_both_p_paths(shipped, tune):
