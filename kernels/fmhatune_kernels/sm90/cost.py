@@ -9,10 +9,10 @@ _BOOKKEEPING = 40  # instructions of a thread in a step: waits, descriptors, cou
 _FULL_SPILL = 64  # bytes. Plans with no register to spare were seen to spill 32 to 128, and to take twice as long.
 
 
-def _slowness(hd: int) -> int:
+def _tma_slowdown(hd: int) -> int:
     """How many times longer TMA takes for a byte of such a head than for one in whole rows of the widest swizzle.
 
-    On an H100, rows of a 64-byte swizzle took twice as long, and six times if they did not start at a sector.
+    Rows of a 64-byte swizzle are slower, most of all if they start within a sector. The factors are rough.
     """
     if -hd % 64 < 32:
         return 1
@@ -34,7 +34,8 @@ def _work_per_step(plan: Plan) -> Work:
         exp=scores,
         arithmetic=arithmetic,
         shared_bytes=kv_bytes * kv_passes + plan.warpgroups * q_and_p_bytes,
-        global_bytes=(plan.k_bytes * _slowness(spec.hd) + plan.v_bytes * _slowness(spec.head_size_v)) / config.ctas,
+        global_bytes=(plan.k_bytes * _tma_slowdown(spec.hd) + plan.v_bytes * _tma_slowdown(spec.head_size_v))
+        / config.ctas,
     )
     return work.capped(scores * plan.spec.softcap)
 

@@ -24,7 +24,7 @@ def _is_needed(problem: Problem) -> bool:
 
 
 def _suits(problem: Problem) -> bool:
-    """Packed prompts with grouped heads suit it too, if they are many: packing heads wastes less on the diagonal."""
+    """It also competes for packed prompts with grouped heads, where packing heads wastes less on the diagonal."""
     prompts = problem.varlen and problem.causal and not problem.window and problem.heads > problem.kv_heads
     return _is_needed(problem) or (prompts and problem.hd in HEAD_SIZES)
 
