@@ -1,12 +1,13 @@
 """The tile order that the kernels trace and the estimate evaluates, here on plain integers."""
 
 import itertools
+import math
 import random
 
 import pytest
 
 from fmhatune.estimate.work_distribution import work_distribution
-from fmhatune_kernels.device.tile_order import TileOrder, scheduler_params
+from fmhatune_kernels.device.tile_order import TileOrder, rotated_tile, scheduler_params
 from fmhatune_kernels.problem import Problem
 
 TILE = 128
@@ -60,3 +61,18 @@ def test_the_estimate_gives_each_cluster_the_steps_of_its_own_work_tiles():
         assert work_distribution(problem, TILE, TILE, sms, 1, True)[0, :, 0].tolist() == steps + [0] * (
             sms - len(work)
         ), problem
+
+
+@pytest.mark.parametrize(("tiles_per_head", "clusters"), [(2, 132), (3, 66), (6, 132), (8, 132), (5, 132), (22, 66)])
+def test_rotation_takes_each_tile_once_and_spreads_them_evenly_as_the_estimate_assumes(tiles_per_head, clusters):
+    heads = 2 * clusters
+    params = scheduler_params(batch=1, heads=heads, kv_heads=1, tiles_per_head=tiles_per_head, seq_k=1, hd=64, hd_v=64)
+    rounds_to_repeat = math.lcm(tiles_per_head, clusters) // clusters
+    taken = []
+    for cluster in range(clusters):
+        order = TileOrder(params, False, True, lambda cluster=cluster: (cluster, clusters))
+        work = enumerate(map(order.head_and_tile, range(order.work_count())))
+        own = [(head, rotated_tile(params, tile, index, rounds_to_repeat)) for index, (head, tile) in work]
+        assert sorted(tile for _, tile in own) == sorted(2 * list(range(tiles_per_head)))
+        taken += own
+    assert sorted(taken) == list(itertools.product(range(heads), range(tiles_per_head)))

@@ -84,6 +84,11 @@ class Pipeline:
             cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(item), size)
         return self.full_barrier(item)
 
+    def producer_add_tx(self, item: Int32, size: int) -> None:
+        """The producer announces `size` bytes, but leaves its arrival at the full barrier for later."""
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_expect_tx(self.full_barrier(item), size)
+
     def producer_tail(self, items: Int32) -> None:
         """The producer waits for its last items to be released, so that no arrival reaches a CTA that has exited."""
         for ahead in range(self.stages):

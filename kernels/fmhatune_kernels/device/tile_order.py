@@ -148,6 +148,15 @@ def scheduler_params(
     return params._replace(paired=paired_order(heads * batch, tiles_per_head, pair_among, group, heads_in_l2, ops))
 
 
+def rotated_tile(params: SchedulerParams, tile: Any, work_index: Any, by_rounds_to_repeat: Any) -> Any:
+    """The tile of the same head that a persistent cluster takes instead, where there is no causal mask.
+
+    After so many rounds a new head starts with cluster 0, and each cluster would repeat its tiles. They then move on by
+    one, so that a head's last tile, which may be quick, does not always fall to the same clusters.
+    """
+    return (tile + work_index // by_rounds_to_repeat) % params.by_tiles_per_head
+
+
 @dataclass(frozen=True)
 class TileOrder:
     """The work tiles of one cluster. Tiles are numbered head by head, so clusters that run together share K and V.

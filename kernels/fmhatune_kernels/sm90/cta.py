@@ -14,7 +14,7 @@ from fmhatune_kernels.device.scaling import Scaling
 from fmhatune_kernels.device.scheduler import TileScheduler
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.signature import element_type
-from fmhatune_kernels.device.tile_order import SchedulerParams
+from fmhatune_kernels.device.tile_order import SchedulerParams, rotated_tile
 from fmhatune_kernels.device.tma import TmaTensor
 from fmhatune_kernels.sm90.plan import SHARE_BYTES, SHARE_SLOTS, Plan
 from fmhatune_kernels.sm90.shares import ShareRing
@@ -115,8 +115,9 @@ class Cta:
         """Where a work tile starts. A causal one is shifted by the overhang, so a head's first may start below 0."""
         work = self.scheduler.work_tile(work_index)
         if self.plan.rotates_tiles:
-            tile = divide(work.row, self.plan.cluster_tile_m) + work_index // self.params.by_rounds_to_repeat
-            return work._replace(row=tile % self.params.scheduler.by_tiles_per_head * self.plan.cluster_tile_m)
+            tile_m, params = self.plan.cluster_tile_m, self.params
+            tile = rotated_tile(params.scheduler, divide(work.row, tile_m), work_index, params.by_rounds_to_repeat)
+            return work._replace(row=tile * tile_m)
         return work._replace(row=work.row - self.params.overhang) if self._overhangs else work
 
     def warpgroup_start(self, warpgroup: Int32, work: Coord) -> Coord:

@@ -22,7 +22,7 @@ REGISTER_SPLIT = {1: (24, 232), 2: (24, 240), 3: (32, 160)}
 WORKING_REGISTERS = 24
 # Of each consumer's ring of shares. The rings and the barriers fit the 1,024 bytes that tiles cannot use.
 SHARE_SLOTS, SHARE_BYTES = 8, 32
-_BOOKKEEPING_BYTES = 1024
+BOOKKEEPING_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Plan:
         """
         if not self.persistent:
             return 1
-        one = self.q_offset + self.warpgroups * (self.q_buffer_bytes + self.p_bytes) + _BOOKKEEPING_BYTES
+        one = self.q_offset + self.warpgroups * (self.q_buffer_bytes + self.p_bytes) + BOOKKEEPING_BYTES
         two = one + self.warpgroups * self.q_buffer_bytes
         return 2 if self.config.o_path == "smem" or 0 < self._ctas_that_fit(two) == self._ctas_that_fit(one) else 1
 

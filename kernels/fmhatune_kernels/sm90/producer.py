@@ -34,8 +34,7 @@ def _load_k(cta: Cta, at: Coord, step: Int32) -> None:
     pipeline = cta.k_pipeline()
     pipeline.producer_acquire(step)
     if cta.plan.joint_stages:
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_expect_tx(pipeline.full_barrier(step), cta.plan.k_bytes)
+        pipeline.producer_add_tx(step, cta.plan.k_bytes)
     else:
         pipeline.producer_expect_tx(step, cta.plan.k_bytes)
     _load_kv_tile(cta, cta.params.k, at, cta.k_smem(), pipeline.stage(step), pipeline.full_barrier(step))
@@ -134,8 +133,7 @@ def _load_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
     q, pipeline = cta.params.q, cta.q_pipeline(warpgroup)
     at = _q_start(cta, warpgroup, work_index)
     smem, gmem = _tma_operands(q, at, cta.q_smem(warpgroup), pipeline.stage(work_index))
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_expect_tx(pipeline.full_barrier(work_index), cta.plan.q_bytes)
+    pipeline.producer_add_tx(work_index, cta.plan.q_bytes)
     cute.copy(q.atom, gmem, smem, tma_bar_ptr=pipeline.full_barrier(work_index))
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Int32, cute
 
 from fmhatune_kernels.device.mask import Mask
+from fmhatune_kernels.device.ptx import divide
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.sm90.plan import SHARE_SLOTS, Plan
 
@@ -50,15 +51,10 @@ def share_of(plan: Plan, mask: Mask, first_row: Int32, start: Coord, end_row: In
     )
     share = Share(Int32(0), keys, end_offset, begin_offset, *start, end_row)
     kv_tiles, tile_n = share.mask(plan).kv_tiles, plan.config.tile_n
-    unseen = (
-        cutlass.min(Int32(Uint32(cutlass.max(begin_offset, 0)) // tile_n), kv_tiles - 1)
-        if plan.spec.window
-        else Int32(0)
-    )
+    unseen = cutlass.min(divide(cutlass.max(begin_offset, 0), tile_n), kv_tiles - 1) if plan.spec.window else Int32(0)
     shift = unseen * tile_n
-    return Share(
-        mask.kv_tiles - kv_tiles, keys - shift, end_offset - shift, begin_offset - shift, *start, end_row
-    ), unseen
+    shifted = Share(mask.kv_tiles - kv_tiles, keys - shift, end_offset - shift, begin_offset - shift, *start, end_row)
+    return shifted, unseen
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fmhatune_kernels.prefill.dealing import (
 )
 from fmhatune_kernels.problem import Spec
 from fmhatune_kernels.sm90.config import Config
-from fmhatune_kernels.sm90.plan import MMA_ROWS, SMEM_PER_CTA, Plan, check_resources
+from fmhatune_kernels.sm90.plan import BOOKKEEPING_BYTES, MMA_ROWS, SMEM_PER_CTA, Plan, check_resources
 
 KNOBS = (
     GENERATOR_KNOB,
@@ -36,7 +36,6 @@ _FIXED: dict[str, Any] = {
 }
 # As the forward kernel's, but two consumers leave the producer more, for its gathers.
 _REGISTER_SPLIT = {2: (40, 232), 3: (32, 160)}
-_BARRIER_BYTES = 1024  # and the work ring's
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class PrefillPlan(Plan):
     @property
     def q_buffers(self) -> int:
         """Two if they fit, so that the next item's Q arrives during this one."""
-        return 2 if self.q_offset + 2 * self.warpgroups * self.q_bytes + _BARRIER_BYTES <= SMEM_PER_CTA else 1
+        return 2 if self.q_offset + 2 * self.warpgroups * self.q_bytes + BOOKKEEPING_BYTES <= SMEM_PER_CTA else 1
 
     @property
     def joint_stages(self) -> bool:
