@@ -13,7 +13,7 @@ from pathlib import Path
 from fmhatune.build.bundle import write_bundle
 from fmhatune.build.provider import fetch_all, open_provider
 from fmhatune.devices.replay import Landscape
-from fmhatune.measure.contender import FINAL, TRIAL
+from fmhatune.measure.contender import DUEL, TRIAL
 from fmhatune.measure.ratio import time_ratio
 from fmhatune.records import Variant
 from fmhatune.search.context import TuningContext
@@ -55,7 +55,7 @@ def record(context: TuningContext, problem: Problem) -> Landscape:
     assert context.gpu
     space = context.provider.space(context.arch, problem.spec, {**KNOBS, "tile_n": TILE_N[problem.hd]})
     _, default = context.try_config(problem, space.default)
-    (usual,) = context.gpu.race(problem, [default], FINAL[context.timing])
+    (usual,) = context.gpu.race(problem, [default], DUEL[context.timing])
     times, spills, contenders, noise = {}, {}, {}, []
     start = time.monotonic()
     for point in space.points:
@@ -67,7 +67,7 @@ def record(context: TuningContext, problem: Problem) -> Landscape:
             noise += [round(sample / own.time_us, 4) for sample in own.samples_us]
     trial_seconds = round((time.monotonic() - start) / len(space), 3)
     best = sorted(filter(times.get, times), key=lambda point: times[point] or 0)[:CLOSE_UP]
-    *again, other = context.gpu.race(problem, [*map(contenders.__getitem__, best), default], FINAL[context.timing])
+    *again, other = context.gpu.race(problem, [*map(contenders.__getitem__, best), default], DUEL[context.timing])
     times |= {p: round(usual.time_us * time_ratio(own, other).median, 2) for p, own in zip(best, again, strict=True)}
     about = (problem, context.arch, context.gpu.card.name, context.study(problem).source_hash, space.knobs)
     return Landscape(*about, times, spills, random.Random(0).sample(noise, min(len(noise), 200)), trial_seconds)

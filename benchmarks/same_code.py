@@ -8,7 +8,8 @@ and exits 1 if any differs.
 
 An edit can change a family's code fingerprint and leave its machine code alone, which would make the stored results
 stale for nothing. For each family whose variants all agree, `--record` notes in fmhatune_kernels/same_code.json that
-today's fingerprint stands for the commit's source hash. It takes no `--sample`.
+today's fingerprint stands for the commit's source hash. If only some agree, the family takes a new hash, and `--record`
+gives that to each study in results.db whose own variants all agree. It takes no `--sample`.
 """
 
 import argparse
@@ -22,13 +23,16 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from sqlalchemy import update
+
 from fmhatune.build.artifact import Artifact
 from fmhatune.build.compiler import Compiler
 from fmhatune.build.cubin import device_code_digest, launch_code_digest
 from fmhatune.build.provider import fetch_all
 from fmhatune.catalog.families import family_of
-from fmhatune.records import Variant
-from fmhatune.store.results import Store
+from fmhatune.records import Result, Variant
+from fmhatune.store import schema
+from fmhatune.store.results import Store, conditions, of_study
 from fmhatune_kernels.family import SAME_CODE
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -62,11 +66,15 @@ def in_tree(tree: Path, function, *arguments):
     return pickle.loads(subprocess.check_output([sys.executable, "-c", _CALL], **call))
 
 
+def variant_of(result: Result) -> Variant:
+    return Variant(result.study.arch, result.study.problem.spec, result.config)
+
+
 def stored_variants(arch: str | None) -> dict[tuple[str, str], list[Variant]]:
     """By architecture and generator."""
     found: dict[tuple[str, str], dict[str, Variant]] = {}
     for result in Store(ROOT / "results.db").results({"family": [None]} | ({"arch": [arch]} if arch else {})):
-        variant = Variant(result.study.arch, result.study.problem.spec, result.config)
+        variant = variant_of(result)
         found.setdefault((variant.arch, variant.generator), {})[json.dumps(variant.to_json())] = variant
     return {family: list(variants.values()) for family, variants in found.items()}
 
@@ -75,6 +83,19 @@ def record(fingerprint: str, earlier_hash: str) -> None:
     """Makes the fingerprint the only one that stands for that source hash."""
     others = {new: old for new, old in json.loads(SAME_CODE.read_text()).items() if old != earlier_hash}
     SAME_CODE.write_text(json.dumps(others | {fingerprint: earlier_hash}, indent=2) + "\n")
+
+
+def carry_over(family: tuple[str, str], earlier_hash: str, differing: list[Variant]) -> None:
+    store = Store(ROOT / "results.db")
+    results = store.results({"arch": [family[0]], "source_hash": [earlier_hash], "family": [None]})
+    changed = {each.study for each in results if variant_of(each) in differing}
+    unchanged = {each.study for each in results} - changed
+    with store.database.transaction(write=True) as connection:
+        for study in unchanged:
+            today = update(schema.runs).values(source_hash=source_hash(*family))
+            connection.execute(today.where(*conditions(of_study(study))))
+    print(f"{len(unchanged)} studies are carried over. Measure these again:")
+    print(*sorted(str(study.problem) for study in changed), sep="\n")
 
 
 def compare(tree: Path, family: tuple[str, str], variants: list[Variant], options: argparse.Namespace) -> bool:
@@ -87,7 +108,9 @@ def compare(tree: Path, family: tuple[str, str], variants: list[Variant], option
     for variant in differing:
         print(f"differs: {variant.spec}:", *(f"{name}={value}" for name, value in variant.config.items()))
     print(*family, f"has the same machine code in {len(variants) - len(differing)} of {len(variants)} variants")
-    if options.record and not differing:
+    if options.record and differing:
+        carry_over(family, earlier_hash, differing)
+    elif options.record:
         record(family_of(*family).code_fingerprint, earlier_hash)
     return not differing
 

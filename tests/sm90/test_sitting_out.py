@@ -26,6 +26,9 @@ VARIANTS = [
     variant_of(Spec(40, "fp16", False, window=True), tile_n=32, kv_stages=3, ctas=2),
     variant_of(Spec(64, "bf16", True), tile_n=48, kv_stages=2, ctas=2, o_path="rmem", thread_layout="3wg"),
     variant_of(Spec(72, "bf16", True, window=True, varlen=True), tile_n=32),
+    # The second consumer has its O ready first, except in the work tiles whose window reaches the first key.
+    variant_of(Spec(256, "bf16", True, window=True), tile_n=64, ctas=2, o_path="staged"),
+    variant_of(Spec(200, "fp16", False, window=True, hd_v=72), tile_n=32, kv_stages=4, o_path="staged"),
     variant_of(Spec(80, "bf16", False), ctas=2),
 ]
 

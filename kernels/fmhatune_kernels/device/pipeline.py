@@ -85,9 +85,14 @@ class Pipeline:
         return self.full_barrier(item)
 
     def producer_add_tx(self, item: Int32, size: int) -> None:
-        """The producer announces `size` bytes, but leaves its arrival at the full barrier for later."""
+        """The producer announces `size` bytes, but leaves its arrival at the full barrier to a later call."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_expect_tx(self.full_barrier(item), size)
+
+    def producer_commit(self, item: Int32) -> None:
+        """The producer arrives at the full barrier, and announces no further bytes."""
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full_barrier(item))
 
     def producer_tail(self, items: Int32) -> None:
         """The producer waits for its last items to be released, so that no arrival reaches a CTA that has exited."""

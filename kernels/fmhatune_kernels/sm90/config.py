@@ -22,7 +22,11 @@ KNOBS = (
     Knob("overlap", (False, True), "Run a KV tile's softmax during the previous KV tile's PV GEMM"),
     Knob("schedule", ("grid", "persistent"), "One work tile for each CTA, or persistent CTAs that take many"),
     Knob("q_path", ("smem", "rmem"), "Whether the QK GEMM reads Q from shared memory or from registers"),
-    Knob("o_path", ("smem", "rmem"), "Store O through shared memory and TMA, or straight from registers"),
+    Knob(
+        "o_path",
+        ("smem", "rmem", "staged"),
+        "Store O by TMA from its Q's buffer; straight from registers; or by TMA from a buffer that two consumers share",
+    ),
     Knob(
         "rescale",
         ("always", "lazy", "speculative"),

@@ -98,9 +98,9 @@ class Consumer:
         """Releases K's stage after the QK GEMM, unless it is joint, and Q's buffer once neither Q nor O needs it."""
         if not self.plan.joint_stages:
             self.k_pipeline.consumer_release(step)
-        if self.config.o_path == "rmem" and self.config.q_path == "smem":
+        if self.config.o_path != "smem" and self.config.q_path == "smem":
             when(kv_tile == 0, lambda: self.q_pipeline.consumer_release(work_index))
-        elif self.config.o_path == "rmem" and first:
+        elif self.config.o_path != "smem" and first:
             cute.arch.sync_warp()
             self.q_pipeline.consumer_release(work_index)
 
@@ -170,13 +170,16 @@ class Consumer:
         return fragments.padded(self.padded_pv_mma, self.o)
 
     def store_o(self, work_index: Int32, o_scales: list[Float32]) -> None:
-        """Normalizes O and stores it: to global memory, or to its Q's buffer, from which the Q warp sends it by TMA."""
+        """Normalizes O and stores it: to global memory, or to a buffer from which a producer warp sends it by TMA."""
+        pipeline = self.cta.o_pipeline(self.warpgroup) if self.plan.stages_o else self.q_pipeline
+        if self.plan.stages_o:  # Waiting after the arithmetic would keep two copies of O, and spill.
+            pipeline.consumer_wait(work_index)
         o = self.normalized_o(o_scales)
         if self.config.o_path == "rmem":
             share = self.share(work_index)
             epilogue.store_output(self.cta.params.o_gmem, share.start, share.end_row, o)
             return
-        o_smem = self.cta.o_smem(self.warpgroup)[None, None, self.q_pipeline.stage(work_index)]
+        o_smem = self.cta.o_smem(self.warpgroup)[None, None, pipeline.stage(work_index)]
         fragments.store_to_smem(self.padded_pv_mma, fragments.converted(o, o_smem.element_type), o_smem)
         cute.arch.sync_warp()
-        self.q_pipeline.consumer_release(work_index)
+        pipeline.consumer_release(work_index)

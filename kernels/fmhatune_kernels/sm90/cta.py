@@ -158,7 +158,11 @@ class Cta:
         return self._in_q_buffers(warpgroup, self.plan.padded_hd)
 
     def o_smem(self, warpgroup: Int32) -> cute.Tensor:
-        return self._in_q_buffers(warpgroup, self.plan.padded_hd_v)
+        """The stages of a consumer's `o_pipeline`."""
+        plan = self.plan
+        if plan.stages_o:
+            return self._smem_tensor(plan.staging_offset, q_or_o_layout(plan, plan.padded_hd_v, 1))
+        return self._in_q_buffers(warpgroup, plan.padded_hd_v)
 
     def p_smem(self, warpgroup: Int32) -> cute.Tensor:
         plan = self.plan
@@ -186,6 +190,13 @@ class Cta:
     def q_pipeline(self, warpgroup: Any) -> Pipeline:
         plan = self.plan
         return Pipeline(self._barriers(2 * plan.config.kv_stages + warpgroup * plan.q_buffers), plan.q_buffers)
+
+    def o_pipeline(self, warpgroup: Any) -> Pipeline:
+        """The pipeline of the buffers that a consumer's O leaves through. One is released with an O in it."""
+        plan = self.plan
+        if plan.stages_o:
+            return Pipeline(self._barriers(plan.pipeline_stages - plan.warpgroups + warpgroup), 1)
+        return self.q_pipeline(warpgroup)
 
     def v_tail_barrier(self) -> cute.Pointer:
         return self._barriers(self.plan.pipeline_stages)

@@ -16,7 +16,7 @@ from fmhatune_kernels.device.tma import TmaTensor, tma_view
 from fmhatune_kernels.sm90.cta import Cta, Params, make_scheduler, q_or_o_layout, smem_layout
 from fmhatune_kernels.sm90.mainloop import run_consumer
 from fmhatune_kernels.sm90.plan import Plan
-from fmhatune_kernels.sm90.producer import run_kv_warp, run_q_warp
+from fmhatune_kernels.sm90.producer import run_kv_warp, run_o_warp, run_q_warp
 from fmhatune_kernels.sm90.softmax import fp16_headroom
 
 _WARPS = 4  # in a warpgroup
@@ -33,6 +33,8 @@ def _initialize(cta: Cta) -> None:
             cta.v_pipeline().initialize(_WARPS * plan.warpgroups)
         for warpgroup in range(plan.warpgroups):
             cta.q_pipeline(warpgroup).initialize(_WARPS)
+            if plan.stages_o:
+                cta.o_pipeline(warpgroup).initialize(_WARPS)
         if plan.spec.varlen:
             cute.arch.mbarrier_init(cta.v_tail_barrier(), 1)
     cute.arch.mbarrier_init_fence()
@@ -48,7 +50,7 @@ def _sync_cluster(plan: Plan) -> None:
 
 @cute.jit
 def _run_warp_roles(cta: Cta) -> None:
-    """Warpgroup 0 is the producer: its warp 0 loads K and V, and the next warps serve one consumer each."""
+    """Warpgroup 0 is the producer: the KV warp, a Q warp for each consumer, and the O warp if O is staged."""
     plan = cta.plan
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp == 0:
@@ -63,6 +65,8 @@ def _run_warp_roles(cta: Cta) -> None:
             run_kv_warp(cta)
         elif warp <= plan.warpgroups:
             run_q_warp(cta, warp - 1)
+        elif const_expr(plan.stages_o):
+            run_o_warp(cta)
     else:
         if const_expr(plan.reallocates_registers):
             cute.arch.setmaxregister_increase(plan.consumer_registers)

@@ -65,6 +65,11 @@ class Plan:
         return self.config.rescale == "speculative"
 
     @property
+    def stages_o(self) -> bool:
+        """Whether O leaves through a staging buffer, which the consumers take in turn."""
+        return self.config.o_path == "staged"
+
+    @property
     def cluster_tile_m(self) -> int:
         """The query rows of a work tile: those of one CTA, or of a pair that shares its K and V."""
         return self.config.tile_m * self.config.ctas
@@ -104,12 +109,18 @@ class Plan:
         """
         if not self.persistent:
             return 1
-        one = self.q_offset + self.warpgroups * (self.q_buffer_bytes + self.p_bytes) + BOOKKEEPING_BYTES
+        one = self.q_offset + self.warpgroups * (self.q_buffer_bytes + self.p_bytes)
+        one += self.staging_bytes + BOOKKEEPING_BYTES
         two = one + self.warpgroups * self.q_buffer_bytes
         return 2 if self.config.o_path == "smem" or 0 < self._ctas_that_fit(two) == self._ctas_that_fit(one) else 1
 
-    # Shared memory holds K, V, Q, P, the shares and the barriers, in that order. Every tile's size is a multiple of
-    # 1,024 bytes, the period of the widest swizzle.
+    @property
+    def prefetches_q(self) -> bool:
+        """Whether Q's only buffer is released just before it is needed again: too late for a trip to device memory."""
+        return self.persistent and self.q_buffers == 1
+
+    # Shared memory holds K, V, Q, P, the staged O, the shares and the barriers, in that order. Every tile's size is a
+    # multiple of 1,024 bytes, the period of the widest swizzle.
 
     @property
     def k_bytes(self) -> int:
@@ -141,6 +152,10 @@ class Plan:
         return self.warpgroup_rows * self.config.tile_n * ELEMENT_BYTES if self.config.p_path == "smem" else 0
 
     @property
+    def staging_bytes(self) -> int:
+        return self.o_bytes if self.stages_o else 0
+
+    @property
     def v_offset(self) -> int:
         return self.config.kv_stages * self.k_bytes
 
@@ -153,8 +168,12 @@ class Plan:
         return self.q_offset + self.warpgroups * self.q_buffers * self.q_buffer_bytes
 
     @property
-    def share_offset(self) -> int:
+    def staging_offset(self) -> int:
         return self.p_offset + self.warpgroups * self.p_bytes
+
+    @property
+    def share_offset(self) -> int:
+        return self.staging_offset + self.staging_bytes
 
     @property
     def barrier_offset(self) -> int:
@@ -163,7 +182,7 @@ class Plan:
     @property
     def pipeline_stages(self) -> int:
         """The stages of all the pipelines. Each has two mbarriers, and a packed batch has one more for V's tail."""
-        return 2 * self.config.kv_stages + self.warpgroups * self.q_buffers
+        return 2 * self.config.kv_stages + self.warpgroups * (self.q_buffers + self.stages_o)
 
     @property
     def smem_bytes(self) -> int:
@@ -259,9 +278,14 @@ def make_plan(spec: Spec, knobs: family.Config) -> Plan:
             "MMA shape: each warpgroup needs a multiple of 64 rows",
             f"tile_m {plan.config.tile_m} over {plan.warpgroups} warpgroups",
         )
-    if spec.varlen and (plan.config.ctas > 1 or plan.config.o_path == "smem"):
+    if spec.varlen and (plan.config.ctas > 1 or plan.config.o_path != "rmem"):
         raise Illegal(
             "packed batch: a CTA zeroes the tail of its own V, and stores O row by row", "needs ctas 1 and o_path rmem"
+        )
+    if plan.stages_o and plan.warpgroups != 2:
+        raise Illegal(
+            "staged O: two consumers share the buffer, and leave a producer warp free to store it",
+            f"has {plan.warpgroups} consumer(s)",
         )
     check_resources(plan)
     return plan

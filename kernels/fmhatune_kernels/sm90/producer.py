@@ -1,4 +1,4 @@
-"""The producer warps. The KV warp loads K and V. Each consumer has a Q warp, which loads its Q and stores its O."""
+"""The producer warps. The KV warp loads K and V, and each consumer has a Q warp. O leaves by that or by the O warp."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.device.tma import TmaTensor
 from fmhatune_kernels.device.v_tail import VTailLoader
 from fmhatune_kernels.sm90.cta import Cta
-from fmhatune_kernels.sm90.shares import NO_MORE, share_of
+from fmhatune_kernels.sm90.shares import NO_MORE, Share, share_of
+
+# The next Q is prefetched with so many KV tiles left. A whole work tile ahead, the L2 may drop it before it is used.
+_Q_LEAD = 3
 
 
 def _tma_operands(
@@ -76,6 +79,15 @@ def _kv_range(cta: Cta, work_index: Int32) -> tuple[Int32, Int32, Coord]:
     return mask.kv_tiles, mask.keys, cta.params.seqlens.keys.for_tma_load(origin)
 
 
+def _prefetch_q(cta: Cta, work_index: Int32) -> None:
+    """Has the L2 fetch every consumer's Q of a work tile."""
+    work = cta.work_tile(work_index)
+    for warpgroup in map(Int32, range(cta.plan.warpgroups)):
+        at = cta.params.seqlens.queries.for_tma_load(cta.warpgroup_start(warpgroup, work))
+        _, gmem = _tma_operands(cta.params.q, at, cta.q_smem(warpgroup), Int32(0))
+        cute.prefetch(cta.params.q.atom, gmem)
+
+
 def _kv_producer_tail(cta: Cta, steps: Int32) -> None:
     """Keeps a CTA of a pair until the other's releases and copies have reached it."""
     if cta.plan.config.ctas == 1:
@@ -104,6 +116,9 @@ def run_kv_warp(cta: Cta) -> None:
                 _load_v(cta, tail_loader, previous, valid_rows, step - 1)
             elif const_expr(cta.plan.joint_stages):  # No V comes with the first K.
                 cta.k_pipeline().producer_expect_tx(step, 0)
+            if const_expr(cta.plan.prefetches_q):  # noqa: SIM102
+                if (done == cutlass.max(kv_tiles - _Q_LEAD, 0)) & (work_index + 1 < cta.scheduler.work_count()):
+                    _prefetch_q(cta, work_index + 1)
             previous = at
             valid_rows = keys - (at.row - origin.row)
             step += 1
@@ -112,11 +127,14 @@ def run_kv_warp(cta: Cta) -> None:
     _kv_producer_tail(cta, step)
 
 
+def _share_and_idle_after(cta: Cta, warpgroup: Int32, work: Coord) -> tuple[Share, Int32]:
+    start = cta.warpgroup_start(warpgroup, work)
+    return share_of(cta.plan, cta.mask(work), start.row, *cta.params.seqlens.queries.in_tensor(start))
+
+
 def _write_share(cta: Cta, warpgroup: Int32, work_index: Int32, work_count: Int32, idle_steps: Int32) -> Int32:
     """Writes a share that follows so many `idle_steps`, and returns those that follow it."""
-    work = cta.work_tile(cutlass.min(work_index, work_count - 1))
-    start = cta.warpgroup_start(warpgroup, work)
-    share, idle_after = share_of(cta.plan, cta.mask(work), start.row, *cta.params.seqlens.queries.in_tensor(start))
+    share, idle_after = _share_and_idle_after(cta, warpgroup, cta.work_tile(cutlass.min(work_index, work_count - 1)))
     exists = work_index < work_count
     idle_steps += Int32(cutlass.select_(exists, share.idle_steps, 0))
     keys = Int32(cutlass.select_(exists, share.keys, NO_MORE))
@@ -137,14 +155,9 @@ def _load_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
     cute.copy(q.atom, gmem, smem, tma_bar_ptr=pipeline.full_barrier(work_index))
 
 
-def _prefetch_q(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
-    _, gmem = _tma_operands(cta.params.q, _q_start(cta, warpgroup, work_index), cta.q_smem(warpgroup), Int32(0))
-    cute.prefetch(cta.params.q.atom, gmem)
-
-
 def _store_o(cta: Cta, warpgroup: Int32, work_index: Int32) -> None:
-    """Stores a finished O from its Q's buffer, and waits until TMA has read it, so that the next Q may come in."""
-    stage = cta.q_pipeline(warpgroup).stage(work_index)
+    """Stores a finished O, and waits until TMA has read it, so that its buffer may be filled again."""
+    stage = cta.o_pipeline(warpgroup).stage(work_index)
     smem, gmem = _tma_operands(cta.params.o, _q_start(cta, warpgroup, work_index), cta.o_smem(warpgroup), stage)
     cute.copy(cta.params.o.atom, smem, gmem)
     cute.arch.cp_async_bulk_commit_group()
@@ -162,10 +175,6 @@ def run_q_warp(cta: Cta, warpgroup: Int32) -> None:
     pipeline, idle_steps = cta.q_pipeline(warpgroup), Int32(0)
     for work_index in cutlass.range(-1, work_count + plan.q_buffers, unroll=1):
         if work_index >= 0:
-            if const_expr(plan.persistent and plan.q_buffers == 1):  # noqa: SIM102
-                # The only buffer is released just before it is needed again: too late for a trip to device memory.
-                if work_index < work_count:
-                    _prefetch_q(cta, warpgroup, work_index)
             pipeline.producer_acquire(work_index)
             if const_expr(plan.config.o_path == "smem"):  # noqa: SIM102
                 if work_index >= plan.q_buffers:
@@ -175,5 +184,28 @@ def run_q_warp(cta: Cta, warpgroup: Int32) -> None:
         if work_index < work_count:
             idle_steps = _write_share(cta, warpgroup, work_index + 1, work_count, idle_steps)
             if work_index >= 0:
-                with cute.arch.elect_one():
-                    cute.arch.mbarrier_arrive(pipeline.full_barrier(work_index))
+                pipeline.producer_commit(work_index)
+
+
+def _first_to_finish(cta: Cta, work_index: Int32) -> Int32:
+    """The consumer whose O is ready first. Under a window the second may be, since it sits out the earliest keys."""
+    if not cta.plan.spec.window:
+        return Int32(0)
+    work = cta.work_tile(work_index)
+    first, second = (_share_and_idle_after(cta, Int32(warpgroup), work)[1] for warpgroup in range(2))
+    return Int32(second > first)
+
+
+@cute.jit
+def run_o_warp(cta: Cta) -> None:
+    """Lends the staging buffer to each consumer, and stores the O that it comes back with.
+
+    It must follow the order in which they finish. One that waited for a later one would hold that one up for ever.
+    """
+    for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
+        first = _first_to_finish(cta, work_index)
+        for place in cutlass.range(2, unroll=1):
+            pipeline = cta.o_pipeline(first ^ place)
+            pipeline.producer_commit(work_index)
+            pipeline.producer_acquire(work_index + 1)
+            _store_o(cta, first ^ place, work_index)
