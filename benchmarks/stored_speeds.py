@@ -3,11 +3,12 @@
 python benchmarks/stored_speeds.py [results.db]
 """
 
+import statistics
 import sys
 from collections.abc import Iterable
 
 from fmhatune.catalog.families import family_of
-from fmhatune.catalog.suites import SUITES
+from fmhatune.catalog.suites import MODELS, SUITES
 from fmhatune.records import Result
 from fmhatune.store import browse
 from fmhatune.store.results import Store
@@ -32,18 +33,20 @@ def row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |")
 
 
-def speeds(store: Store, bests: dict[Problem, Result]) -> None:
+def speeds(store: Store, bests: dict[Problem, Result], named: dict[str, Problem]) -> None:
     row(["Problem", "Ours", "FA4", "cuDNN", "Over the better peer", "95% interval", "Error over FA4's"])
     row(["---"] * 7)
-    for suite, problem in ((name, p) for name in ("grid", "llama") for p in SUITES[name] if p in bests):
-        best = bests[problem]
+    leads = []
+    for name, best in ((name, bests[problem]) for name, problem in named.items() if problem in bests):
         peers = {peer.name: peer for peer in browse.peers(store)[best.study]}
         fa4, cudnn = peers["fa4"], peers["cudnn"]
-        rival = min(fa4, cudnn, key=lambda peer: peer.speedup)
-        name = "Llama" if suite == "llama" else f"hd {problem.hd}" + ", causal" * problem.causal
-        rates = (f"{who.tflops:.0f}" for who in (best, fa4, cudnn))
+        rival = min((peer for peer in (fa4, cudnn) if peer.speedup), key=lambda peer: peer.speedup)
+        rates = (f"{who.tflops:.0f}" if who.tflops else "" for who in (best, fa4, cudnn))
         ratios = f"{rival.speedup:.3f}", "{:.3f} to {:.3f}".format(*rival.interval)
-        row([f"{name}, {problem.seq // 1024}k", *rates, *ratios, f"{best.rel_error / fa4.rel_error:.2f}"])
+        row([name, *rates, *ratios, f"{best.rel_error / fa4.rel_error:.2f}"])
+        leads.append(rival.speedup)
+    if leads:
+        print(f"geometric mean {statistics.geometric_mean(leads):.4f}, at least {min(leads):.3f}\n")
 
 
 def techniques(store: Store, bests: dict[Problem, Result]) -> None:
@@ -66,6 +69,7 @@ def techniques(store: Store, bests: dict[Problem, Result]) -> None:
 if __name__ == "__main__":
     stored = Store(sys.argv[1] if sys.argv[1:] else "results.db")
     winners = {best.study.problem: best for best in stored.bests({"arch": ["sm90"], "timing": ["sustained"]})}
-    speeds(stored, winners)
-    print()
+    speeds(stored, winners, {f"hd {p.hd}{', causal' * p.causal}, {p.seq // 1024}k": p for p in SUITES["grid"]})
+    speeds(stored, winners, {f"Llama, {p.seq // 1024}k": p for p in SUITES["llama"]})
+    speeds(stored, winners, MODELS)
     techniques(stored, winners)

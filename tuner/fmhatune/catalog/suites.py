@@ -15,7 +15,7 @@ def _layer(hd: int, seq: int, batch: int, heads: int, **others: Any) -> Problem:
 
 
 # Heads, masks and lengths are the published models'. Batches are usual ones, and types those that they mostly run in.
-_MODELS = {
+MODELS = {
     "ViT-B/16": _layer(64, 197, 128, 12, dtype="fp16"),
     "CLIP ViT-L/14": _layer(64, 257, 64, 16, dtype="fp16"),
     "ViT-H/14": _layer(80, 257, 64, 16),
@@ -51,7 +51,7 @@ SUITES = {
     # The prefill of a model like Llama 3 8B.
     "llama": [Problem.of(128, seq, batch=1, heads=32, kv_heads=8, causal=True) for seq in (2048, 8192, 32768)],
     # A layer each of models of vision, speech, diffusion and language.
-    "models": list(_MODELS.values()),
+    "models": list(MODELS.values()),
     # The backward passes of the grid up to 4k, and of Llama 3 8B at 8k.
     "training": [
         *(
