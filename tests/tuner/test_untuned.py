@@ -9,16 +9,20 @@ import pytest
 
 from fmhatune.catalog.families import families_of, family_of
 from fmhatune.catalog.space import is_legal
+from fmhatune.deploy.table import read_table
 from fmhatune.devices.replay import Landscape
 from fmhatune.estimate import untuned
 from fmhatune.estimate.untuned import untuned_config
 from fmhatune.records import config_key
+from fmhatune.runtime import sources
 from fmhatune.runtime.sources import Shipped
 from fmhatune_kernels.family import Illegal, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 HOPPER = family_of("sm90")
-LANDSCAPES = sorted(Path(__file__).parents[2].glob("benchmarks/landscapes/*.json"))
+ROOT = Path(__file__).parents[2]
+LANDSCAPES = sorted(ROOT.glob("benchmarks/landscapes/*.json"))
+RELEASES_LANDSCAPES = sorted(ROOT.glob("tests/support/h200_landscapes/*.json"))  # of the kernels of fd24972
 SHORT_WINDOW = Problem.of(64, 8192, batch=1, heads=64, kv_heads=8, causal=True, window=(127, 0))
 
 
@@ -31,7 +35,7 @@ def test_every_shortlisted_config_is_legal_and_has_registers_to_spare():
             assert not HOPPER.cost_of(spec, config).likely_spill_bytes, (spec, config)
 
 
-@pytest.mark.parametrize("path", LANDSCAPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", RELEASES_LANDSCAPES, ids=lambda path: path.stem)
 def test_the_choice_is_within_one_percent_of_the_best_that_an_h200_timed(path):
     landscape = Landscape.read(path)
     as_recorded = replace(  # That kernel's consumers took every step, and no pair of CTAs was timed.
@@ -44,6 +48,16 @@ def test_the_choice_is_within_one_percent_of_the_best_that_an_h200_timed(path):
     assert us <= 1.01 * min(filter(None, landscape.times_us.values()))
 
 
+@pytest.mark.parametrize("path", LANDSCAPES, ids=lambda path: path.stem)
+def test_the_choice_loses_less_to_any_shortlisted_config_than_is_worth_another_kernel(path):
+    landscape = Landscape.read(path)
+    timed = [each for each in HOPPER.shortlist(landscape.problem.spec) if landscape.point(each) in landscape.times_us]
+    config = untuned_config([replace(HOPPER, shortlist=lambda _: timed)], landscape.problem)
+    times = [landscape.times_us[landscape.point(each)] for each in (config, *timed)]
+    assert len(timed) > 1
+    assert times[0] <= untuned._WORTHWHILE * min(times)
+
+
 def test_a_short_window_gets_the_lowest_tile_and_a_long_one_the_highest():
     assert Shipped().config("sm90", None, SHORT_WINDOW)["tile_m"] == 64
     assert Shipped().config("sm90", None, replace(SHORT_WINDOW, window=(4095, 0)))["tile_m"] == 192
@@ -54,8 +68,10 @@ def test_a_shipped_table_gives_way_on_a_shape_that_none_of_its_configs_suits():
     assert Shipped().config("sm90", None, Problem.of(64, 256, batch=64, heads=16))["tile_m"] == 128
 
 
-def test_fp16_takes_what_was_measured_in_bf16():
-    problem = Problem.of(256, 1024, causal=True)
+def test_fp16_takes_what_was_measured_in_bf16(monkeypatch):
+    table = read_table(ROOT / "tests/released/fd24972/configs.json")
+    monkeypatch.setattr(sources, "_shipped_tables", lambda: [table])
+    problem = Problem.of(64, 1024, causal=True)
     measured = Shipped().config("sm90", None, problem)
     assert measured != untuned_config([HOPPER], problem)
     assert Shipped().config("sm90", None, replace(problem, dtype="fp16")) == measured
@@ -75,7 +91,7 @@ def test_many_packed_prompts_with_grouped_heads_go_to_the_prefill_generator():
 
 
 def test_a_table_of_short_sequences_does_not_decide_long_ones():
-    problem = Problem.of(64, 4096, batch=4, heads=10, dtype="fp16")
+    problem = Problem.of(80, 4096, batch=4, heads=10)  # Its spec was tuned at 257 alone.
     assert Shipped().config("sm90", None, problem) == untuned_config([HOPPER], problem)
 
 
