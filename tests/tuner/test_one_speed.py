@@ -81,7 +81,7 @@ def test_knobs_come_in_their_generators_order(tune):
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("width", [30, 60, 80, 120])
 def test_a_table_fits_the_terminal_and_loses_no_word(tune, monkeypatch, width):
-    query = "query --hd 64 --seq 4k --no-causal --no-backward --gpu H100"
+    query = "query --hd 64 --seq 4k --dtype bf16 --no-causal --no-backward --gpu H100"
     whole = tune(query).out.splitlines()[2:]
     monkeypatch.setenv("COLUMNS", str(width))
     fitted = tune(query).out.splitlines()[2:]
