@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from fmhatune.devices.emulator_worker import check
 from fmhatune.host import machine
 from fmhatune.launch.on_emulator import EmulatedKernel
 from fmhatune.launch.on_gpu import GpuKernel
@@ -78,3 +79,11 @@ def test_many_small_weights_survive_in_fp16(attend, gap):
     o, _ = attend({}, q, k, v)
     expected = (keys - 1) / (keys - 1 + math.exp(gap))
     assert o.double().flatten().tolist() == pytest.approx([expected] * 64, abs=1e-3)
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_scores_of_thousands_keep_the_accuracy_of_fp16_at_a_small_head_size(compiler, arch):
+    """The gate's extreme scores are exact, and rounding them once they are scaled would cost more than fp16's error."""
+    variant = default(arch, 16, "fp16", causal=True)
+    verdict = check(compiler.fetch(variant).folder, variant.spec)
+    assert (verdict.status, verdict.detail) == ("ok", None)

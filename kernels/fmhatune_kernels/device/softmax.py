@@ -19,8 +19,6 @@ INITIAL_ROW_MAX = -3.0e38
 _RESCALE_THRESHOLD = 8.0
 # The largest P that a speculative step accepts. fp16 ends at 65,504; with bf16, it is O that must not overflow.
 LARGEST_P = {"fp16": 2.0**15, "bf16": 2.0**30}
-# Below this, the rounding of a scaled score moves P by less than 1e-4.
-_HUGE = 2.0**11
 
 
 def exp2(x: Float32) -> Float32:
@@ -28,22 +26,17 @@ def exp2(x: Float32) -> Float32:
 
 
 def is_huge(row_max: Float32) -> Boolean:
-    """Whether exponents must be `unfused_exponent`s.
+    """Whether scores must be scaled and rounded, as `row_max` was, before it is subtracted.
 
-    `row_max` is a rounded product, and an FMA subtracts it from an unrounded one. So the largest score's exponent is
-    that rounding error and not 0. From about 2^28 on, the error alone would make P overflow or vanish.
+    An FMA is more accurate, but it leaves that rounding in the largest score's exponent. Up to here, it is under 1/4.
     """
-    return cute.arch.fmax(row_max, -row_max) > _HUGE
+    return cute.arch.fmax(row_max, -row_max) > 2.0**22
 
 
 def rounded_product(score: Float32, scale_log2: Float32) -> Float32:
     """A scaled score, rounded as `row_max` was. ptxas never fuses a `mul.rn`."""
     operands = [value.ir_value() for value in (score, scale_log2)]
     return Float32(llvm.inline_asm(Float32.mlir_type, operands, "mul.rn.f32 $0, $1, $2;", "=f,f,f"))
-
-
-def unfused_exponent(score: Float32, scale_log2: Float32, row_max: Float32) -> Float32:
-    return rounded_product(score, scale_log2) - row_max
 
 
 def next_row_max(row_max: Float32, tile_max: Float32, lazy: bool) -> Float32:

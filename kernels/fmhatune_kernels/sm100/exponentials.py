@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32, select_
 from cutlass._mlir.dialects import llvm
-from cutlass.cute.arch import add_packed_f32x2, fma_packed_f32x2, sub_packed_f32x2
+from cutlass.cute.arch import add_packed_f32x2, fma_packed_f32x2, fmax, sub_packed_f32x2
 
-from fmhatune_kernels.device.softmax import exp2, unfused_exponent
+from fmhatune_kernels.device.softmax import exp2, is_huge, rounded_product
 from fmhatune_kernels.sm100.plan import CHUNK, Plan
 
 Pair = tuple[Float32, Float32]
@@ -21,6 +21,11 @@ _SPAN = 2 * _REACH
 _GROUP, _LEAD = 8, 6
 # 2^f for |f| <= 1/2, from the highest power down: the least maximum relative error (1.02e-4) with 2^0 exactly 1.
 POLYNOMIAL = (0.05500895157456398, 0.2422110140323639, 0.6932829022407532, 1.0)
+
+
+def is_large(row_max: Float32) -> Boolean:
+    """Whether the polynomial would lose accuracy. Below this, rounding its offset moves P by about 1e-4 at most."""
+    return fmax(row_max, -row_max) > 2.0**11
 
 
 def _both(value: Float32 | float) -> Pair:
@@ -68,7 +73,7 @@ class Exponentials:
         return _fma(self._sums[-_LEAD][0], Float32(0), offset) if len(self._sums) >= _LEAD else offset
 
     def of_chunk(self, scores: Chunk) -> Chunk:
-        """The next chunk's P. `row_max` must not be huge."""
+        """The next chunk's P. `row_max` must not be large."""
         p: list[Float32] = []
         for index in range(0, CHUNK, 2):
             pair = scores[index], scores[index + 1]
@@ -83,9 +88,11 @@ class Exponentials:
                 p += self._add((exp2(low), exp2(high)))
         return p
 
-    def of_chunk_unfused(self, scores: Chunk) -> Chunk:
-        """`of_chunk` for any `row_max`. It is slower."""
-        p = [exp2(unfused_exponent(score, self._scale_log2, self._row_max)) for score in scores]
+    def of_chunk_slowly(self, scores: Chunk) -> Chunk:
+        """`of_chunk` for any `row_max`. The scale goes into the FMA, unless `row_max` is huge."""
+        huge, scale, one = is_huge(self._row_max), self._scale_log2, Float32(1)
+        before, fused = Float32(select_(huge, scale, one)), Float32(select_(huge, one, scale))
+        p = [exp2(_fma(rounded_product(score, before), fused, -self._row_max)) for score in scores]
         for index in range(0, CHUNK, 2):
             self._add((p[index], p[index + 1]))
         return p

@@ -13,12 +13,11 @@ from fmhatune_kernels.device.softmax import (
     LARGEST_P,
     exp2,
     finalize_with_sink,
-    is_huge,
     log_sum_exp,
     next_row_max,
     output_scale,
 )
-from fmhatune_kernels.sm100.exponentials import Chunk, Exponentials
+from fmhatune_kernels.sm100.exponentials import Chunk, Exponentials, is_large
 from fmhatune_kernels.sm100.plan import CHUNK, Plan
 
 
@@ -81,12 +80,12 @@ class RowSoftmax:
     def exponentials(self) -> Exponentials:
         return Exponentials(self.plan, self.scale_log2, self.row_max[0])
 
-    def _is_huge(self) -> Boolean:
-        return is_huge(self.row_max[0]) & (self.row_max[0] != INITIAL_ROW_MAX)
+    def _is_large(self) -> Boolean:
+        return is_large(self.row_max[0]) & (self.row_max[0] != INITIAL_ROW_MAX)
 
-    def has_huge_max(self) -> Boolean:
-        """Whether `row_max` is huge in any row of this warp that has seen a key."""
-        return cute.arch.vote_any_sync(self._is_huge())
+    def has_large_max(self) -> Boolean:
+        """Whether `row_max` is large in any row of this warp that has seen a key."""
+        return cute.arch.vote_any_sync(self._is_large())
 
     def speculation_failed(self, total: Float32, pending: Sequence[Chunk]) -> Boolean:
         """Whether `row_max` is unfit for any row of this warp.
@@ -94,7 +93,7 @@ class RowSoftmax:
         No P is negative, so none is larger than their `total`. The `pending` scores are judged by their maximum.
         """
         largest_p = LARGEST_P[self.plan.spec.dtype]
-        fit = (total <= largest_p) & ~self._is_huge()
+        fit = (total <= largest_p) & ~self._is_large()
         if pending:
             fit &= maximum(pending) * self.scale_log2 - self.row_max[0] <= math.log2(largest_p)
         return ~cute.arch.vote_all_sync(fit)

@@ -83,9 +83,9 @@ class SoftmaxStep:
     def _write_p(self, chunk: int, scores: Chunk, exponentials: Exponentials) -> None:
         self._store_p(chunk, exponentials.of_chunk(scores), acquire=chunk == 0)
 
-    def _write_unfused_p(self, chunk: Any, scores: Chunk) -> None:
+    def _write_p_slowly(self, chunk: Any, scores: Chunk) -> None:
         exponentials = self._row.softmax.exponentials()
-        self._store_p(chunk, exponentials.of_chunk_unfused(scores))
+        self._store_p(chunk, exponentials.of_chunk_slowly(scores))
         self._row.softmax.add_to_row_sum(exponentials.total())
 
     def _commit_p(self, part: int) -> None:
@@ -128,12 +128,12 @@ class SoftmaxStep:
                 self._commit_if_whole(chunk)
         self._row.softmax.add_to_row_sum(exponentials.total())
 
-    def _finish_with_huge_max(self) -> None:
+    def _finish_with_large_max(self) -> None:
         """Writes P in a short loop that loads S again, since ordinary inputs never come here."""
         parts = range(len(self._parts))
         for part in parts:
             self._acquire_p(part)
-        for_each(0, len(self._chunks), lambda chunk: self._write_unfused_p(chunk, *self._load([chunk])))
+        for_each(0, len(self._chunks), lambda chunk: self._write_p_slowly(chunk, *self._load([chunk])))
         self._release_s()
         for part in parts:
             self._commit_p(part)
@@ -158,7 +158,7 @@ class SoftmaxStep:
         # A correction warpgroup gets the factor at once, and rescales O meanwhile. A softmax warp does that after P.
         if plan.has_correction:
             self._correct_o(acc_scale, first)
-        either(softmax.has_huge_max(), self._finish_with_huge_max, lambda: self._finish(groups, scores))
+        either(softmax.has_large_max(), self._finish_with_large_max, lambda: self._finish(groups, scores))
         if not plan.has_correction:
             self._correct_o(acc_scale, first)
 
@@ -194,7 +194,7 @@ class SoftmaxStep:
             place = self._cta, self._thread, self._row.q_stage
             when(~first, lambda: correction.rescale_o_before_p(*place, self._number, acc_scale))
             for chunk in self._chunks:
-                self._write_unfused_p(chunk, scores[chunk])
+                self._write_p_slowly(chunk, scores[chunk])
                 self._commit_if_whole(chunk)
 
         either(softmax.speculation_failed(exponentials.total(), scores[head.stop :]), redo, go_on)

@@ -13,6 +13,7 @@ from fmhatune_kernels.device.softmax import (
     LARGEST_P,
     exp2,
     finalize_with_sink,
+    is_huge,
     log_sum_exp,
     next_row_max,
     output_scale,
@@ -34,14 +35,6 @@ def _reduce_across_lanes(combine: Combine, value: Float32) -> Float32:
     for bit in range(LANES_PER_ROW.bit_length() - 1):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
     return value
-
-
-def _is_huge(row_max: Float32) -> Boolean:
-    """Whether scores must be scaled and rounded, as `row_max` was, before it is subtracted.
-
-    An FMA is more accurate, but it leaves that rounding in the largest score's exponent. Up to here, it is under 1/4.
-    """
-    return cute.arch.fmax(row_max, -row_max) > 2.0**22
 
 
 def fp16_headroom(keys: Int32) -> Float32:
@@ -95,11 +88,11 @@ class Softmax:
         if first:
             return wanted
         from_sum = self.row_max[row] + cute.math.log2(self.row_sum[row], fastmath=True) + self.headroom
-        return Float32(select_(_is_huge(self.row_max[row]), wanted, cute.arch.fmax(wanted, from_sum)))
+        return Float32(select_(is_huge(self.row_max[row]), wanted, cute.arch.fmax(wanted, from_sum)))
 
     def _has_huge_scores(self) -> Boolean:
         row_maxes = [self.row_max[row] for row in range(self.rows)]
-        huge = [_is_huge(row_max) & (row_max != INITIAL_ROW_MAX) for row_max in row_maxes]
+        huge = [is_huge(row_max) & (row_max != INITIAL_ROW_MAX) for row_max in row_maxes]
         return cute.arch.vote_any_sync(reduce(operator.or_, huge))
 
     def _with_huge_scores_scaled(self, scores: cute.Tensor) -> "Softmax":
