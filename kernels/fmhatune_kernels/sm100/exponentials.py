@@ -89,10 +89,10 @@ class Exponentials:
         return p
 
     def of_chunk_slowly(self, scores: Chunk) -> Chunk:
-        """`of_chunk` for any `row_max`. The scale goes into the FMA, unless `row_max` is huge."""
-        huge, scale, one = is_huge(self._row_max), self._scale_log2, Float32(1)
-        before, fused = Float32(select_(huge, scale, one)), Float32(select_(huge, one, scale))
-        p = [exp2(_fma(rounded_product(score, before), fused, -self._row_max)) for score in scores]
+        """`of_chunk` for any `row_max`. Scaled scores are rounded only where it is huge."""
+        huge, scale, row_max = is_huge(self._row_max), self._scale_log2, self._row_max
+        exponents = (select_(huge, rounded_product(s, scale) - row_max, _fma(s, scale, -row_max)) for s in scores)
+        p = [exp2(Float32(exponent)) for exponent in exponents]
         for index in range(0, CHUNK, 2):
             self._add((p[index], p[index + 1]))
         return p
