@@ -86,13 +86,14 @@ def record(fingerprint: str, earlier_hash: str) -> None:
 
 
 def carry_over(family: tuple[str, str], earlier_hash: str, differing: list[Variant]) -> None:
+    """Gives today's source hash to each stored study that has none of the `differing` variants."""
     store = Store(ROOT / "results.db")
     results = store.results({"arch": [family[0]], "source_hash": [earlier_hash], "family": [None]})
     changed = {each.study for each in results if variant_of(each) in differing}
     unchanged = {each.study for each in results} - changed
+    today = update(schema.runs).values(source_hash=source_hash(*family))
     with store.database.transaction(write=True) as connection:
         for study in unchanged:
-            today = update(schema.runs).values(source_hash=source_hash(*family))
             connection.execute(today.where(*conditions(of_study(study))))
     print(f"{len(unchanged)} studies are carried over. Measure these again:")
     print(*sorted(str(study.problem) for study in changed), sep="\n")

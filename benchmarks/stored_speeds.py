@@ -36,9 +36,9 @@ def row(cells: Iterable[object]) -> None:
 def speeds(store: Store, bests: dict[Problem, Result], named: dict[str, Problem]) -> None:
     row(["Problem", "Ours", "FA4", "cuDNN", "Over the better peer", "95% interval", "Error over FA4's"])
     row(["---"] * 7)
-    leads = []
+    leads, by_study = [], browse.peers(store)
     for name, best in ((name, bests[problem]) for name, problem in named.items() if problem in bests):
-        peers = {peer.name: peer for peer in browse.peers(store)[best.study]}
+        peers = {peer.name: peer for peer in by_study[best.study]}
         fa4, cudnn = peers["fa4"], peers["cudnn"]
         rival = min((peer for peer in (fa4, cudnn) if peer.speedup), key=lambda peer: peer.speedup)
         rates = (f"{who.tflops:.0f}" if who.tflops else "" for who in (best, fa4, cudnn))

@@ -73,7 +73,7 @@ def test_fp16_takes_what_was_measured_in_bf16(monkeypatch):
     monkeypatch.setattr(sources, "_shipped_tables", lambda: [table])
     problem = Problem.of(64, 1024, causal=True)
     measured = Shipped().config("sm90", None, problem)
-    assert measured != untuned_config([HOPPER], problem)
+    assert measured not in HOPPER.shortlist(problem.spec)
     assert Shipped().config("sm90", None, replace(problem, dtype="fp16")) == measured
 
 

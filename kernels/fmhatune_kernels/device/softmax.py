@@ -26,9 +26,10 @@ def exp2(x: Float32) -> Float32:
 
 
 def is_huge(row_max: Float32) -> Boolean:
-    """Whether scores must be scaled and rounded, as `row_max` was, before it is subtracted.
+    """Whether `row_max` is so far from 0 that scaled scores must be rounded, as it was, before it is subtracted.
 
-    An FMA is more accurate, but it leaves that rounding in the largest score's exponent. Up to here, it is under 1/4.
+    An FMA is more accurate, but it leaves the rounding error of `row_max` in the largest score's exponent. Up to 2^22
+    that error is under 1/4. From about 2^28 on, it alone would make P overflow or vanish.
     """
     return cute.arch.fmax(row_max, -row_max) > 2.0**22
 

@@ -24,7 +24,7 @@ POLYNOMIAL = (0.05500895157456398, 0.2422110140323639, 0.6932829022407532, 1.0)
 
 
 def is_large(row_max: Float32) -> Boolean:
-    """Whether the polynomial would lose accuracy. Below this, rounding its offset moves P by about 1e-4 at most."""
+    """Whether `row_max` is too far from 0 for the polynomial. Up to 2^11, rounding moves its P by about 1e-4."""
     return fmax(row_max, -row_max) > 2.0**11
 
 

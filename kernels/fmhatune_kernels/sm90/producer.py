@@ -1,4 +1,7 @@
-"""The producer warps. The KV warp loads K and V, and each consumer has a Q warp. O leaves by that or by the O warp."""
+"""The producer warps. The KV warp loads K and V. Each consumer's Q warp loads its Q and stores its O.
+
+With `o_path` staged, an O warp stores both consumers' O instead.
+"""
 
 from typing import Any
 
@@ -200,7 +203,8 @@ def _first_to_finish(cta: Cta, work_index: Int32) -> Int32:
 def run_o_warp(cta: Cta) -> None:
     """Lends the staging buffer to each consumer, and stores the O that it comes back with.
 
-    It must follow the order in which they finish. One that waited for a later one would hold that one up for ever.
+    Consumers get the buffer in the order in which they finish. In any other order they could deadlock: one that waits
+    for the buffer releases no stages, and the other needs those to finish.
     """
     for work_index in cutlass.range(cta.scheduler.work_count(), unroll=1):
         first = _first_to_finish(cta, work_index)
