@@ -16,14 +16,9 @@ from fmhatune_kernels.decode.queries import Queries, load_queries
 from fmhatune_kernels.decode.work import Split
 from fmhatune_kernels.device.branches import for_each, when
 from fmhatune_kernels.device.cache import is_index
-from fmhatune_kernels.device.ptx import divide, ptx, store
+from fmhatune_kernels.device.ptx import divide, store
 from fmhatune_kernels.device.scaling import tanh
-from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2
-
-
-def _unfused_product(one: Float32, other: Float32) -> Float32:
-    """A rounded product. Fused with the subtraction of the maximum, a huge score would not cancel against itself."""
-    return ptx("mul.rn.f32 $0, $1, $2;", [Float32], one, other, pure=True)[0]
+from fmhatune_kernels.device.softmax import INITIAL_ROW_MAX, exp2, rounded_product
 
 
 @dataclass(frozen=True)
@@ -53,9 +48,9 @@ class _Warp:
         """Turns the scores of the KV tile that starts at `tile_key` into exponents of 2."""
         for row_block, key_block, neighbour in elements(scores):
             row = self.fragments.own_row(row_block, neighbour)
-            exponent = _unfused_product(scores[row_block, key_block, neighbour], self.queries.factors[row])
+            exponent = rounded_product(scores[row_block, key_block, neighbour], self.queries.factors[row])
             if self.cta.plan.spec.softcap:
-                exponent = _unfused_product(tanh(exponent), self.cta.params.scaling.scale_log2)
+                exponent = rounded_product(tanh(exponent), self.cta.params.scaling.scale_log2)
             key = tile_key + self.first_key + key_block * BLOCK + self.fragments.column_in_block(neighbour)
             first, count = self.visible[row]
             seen = is_index(key - first, count)

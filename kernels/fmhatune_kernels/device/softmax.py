@@ -35,7 +35,7 @@ def is_huge(row_max: Float32) -> Boolean:
 
 
 def rounded_product(score: Float32, scale_log2: Float32) -> Float32:
-    """A scaled score, rounded as `row_max` was. ptxas never fuses a `mul.rn`."""
+    """A scaled score, rounded as `row_max` was, so that a huge one cancels against it. ptxas never fuses `mul.rn`."""
     operands = [value.ir_value() for value in (score, scale_log2)]
     return Float32(llvm.inline_asm(Float32.mlir_type, operands, "mul.rn.f32 $0, $1, $2;", "=f,f,f"))
 

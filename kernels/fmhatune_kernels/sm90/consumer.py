@@ -171,7 +171,7 @@ class Consumer:
 
     def store_o(self, work_index: Int32, o_scales: list[Float32]) -> None:
         """Normalizes O and stores it: to global memory, or to a buffer from which a producer warp sends it by TMA."""
-        pipeline = self.cta.o_pipeline(self.warpgroup) if self.plan.stages_o else self.q_pipeline
+        pipeline = self.cta.o_pipeline(self.warpgroup)
         if self.plan.stages_o:  # Waiting after the arithmetic would keep two copies of O, and spill.
             pipeline.consumer_wait(work_index)
         o = self.normalized_o(o_scales)
