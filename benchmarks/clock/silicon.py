@@ -80,16 +80,21 @@ def time_all(root: Path) -> None:
     RECORD.write_text(f'{{"card": "{torch.cuda.get_device_name()}", "kernels": [\n{lines}\n]}}\n')
 
 
+def spearman(rows: pandas.DataFrame) -> float:
+    return rows["cycles"].rank().corr(rows["modelled"].rank())
+
+
 def judge() -> None:
     record = json.loads(RECORD.read_text())
     kernels = pandas.DataFrame(record["kernels"]).eval("error = modelled / cycles - 1")
     for name, rows in kernels.groupby("shape", sort=False):
-        spearman = rows["cycles"].rank().corr(rows["modelled"].rank())
+        faster_half = rows.nsmallest(len(rows) // 2, "cycles")
+        order = f"Spearman {spearman(rows):.3f}, and {spearman(faster_half):.2f} in the faster half"
         regret = rows["cycles"][rows["modelled"].idxmin()] / rows["cycles"].min() - 1
         errors = f"median error {rows['error'].abs().median():.1%}, largest {rows['error'].abs().max():.1%}"
         fa4 = rows["error"][rows["config"] == "fa4"].item()
         spread = f"{len(rows)} kernels, the slowest {rows['cycles'].max() / rows['cycles'].min():.1f} times the fastest"
-        print(f"{name}: {spread}; {errors}, FA4's {fa4:+.1%}; Spearman {spearman:.3f}; its choice loses {regret:.1%}")
+        print(f"{name}: {spread}; {errors}, FA4's {fa4:+.1%}; {order}; its choice loses {regret:.1%}")
     print(f"On an {record['card']} the median error is {kernels['error'].abs().median():.1%} (target: 10%).")
     print(f"The median clock was {(kernels['cycles'] / kernels['us']).median():,.0f} MHz.")
 
