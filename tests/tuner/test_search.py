@@ -9,9 +9,11 @@ import pytest
 
 import fmhatune
 from fmhatune.build import compiler
-from fmhatune.catalog.families import family_of
+from fmhatune.catalog.families import families_of, family_of
+from fmhatune.estimate.untuned import untuned_config
 from fmhatune.host import machine
-from fmhatune_kernels.problem import Spec
+from fmhatune.store.results import Store
+from fmhatune_kernels.problem import Problem, Spec
 
 pytestmark = pytest.mark.usefixtures("script")
 FMHA = "fmha --hd 64 --seq 4k --json --set ctas=1 --set q_path=smem --set o_path=smem --set tile_m=192"
@@ -88,6 +90,16 @@ def test_a_lucky_reading_does_not_win(tune, script):
     script({112: {"us": 120, "first_us": 80}})
     assert tune(FIVE).json["best"]["config"]["tile_n"] == 128
     assert tune("best --hd 64 --seq 4k --json").json["config"]["tile_n"] == 128
+
+
+def test_the_untuned_config_is_tried_and_races_in_the_final_even_after_a_poor_trial(tune, script):
+    untuned = untuned_config(families_of("sm90"), Problem.of(128, 4096))
+    script({keys: {"us": 100} for keys in (32, 48, 64, 80)} | {untuned["tile_n"]: {"us": 90, "first_us": 130}})
+    done = tune("fmha --hd 128 --seq 4k --json --trials 12 --set tile_n=32,48,64,80,128 --set p_path=rmem")
+    default, second, *others = Store("results.db").results()
+    assert (second.config, default.config == untuned) == (untuned, False)
+    assert sum(other.score_us < second.score_us for other in others) >= 4
+    assert (second.finalist, done.json["best"]["config"]) == (True, untuned)
 
 
 def test_a_narrowed_run_does_not_unseat_the_best(tune):

@@ -12,6 +12,7 @@ from typing import Any
 
 from fmhatune.catalog.families import on_card
 from fmhatune.catalog.space import Space
+from fmhatune.estimate.untuned import untuned_config
 from fmhatune.measure.contender import REMATCH, TRIAL, Contender
 from fmhatune.measure.ratio import Interval, time_ratio
 from fmhatune.records import PeerResult, Result, Study, config_key
@@ -22,7 +23,7 @@ from fmhatune.search.twins import next_twins, trials_for_twins
 from fmhatune.store.results import Race, Run, Store
 from fmhatune.workers.fork_server import WorkerLost
 from fmhatune.workers.threads import in_background
-from fmhatune_kernels.family import Config
+from fmhatune_kernels.family import Config, Family
 
 GPU_TRIALS, EMULATED_TRIALS = 64, 16
 _FINALISTS = 4
@@ -151,6 +152,15 @@ class Search:
         if not settled:
             self._explore(goal, start + seconds, budget, report)
 
+    def _family(self) -> Family | None:
+        family, gpu = self._context.family(self._space.generator), self._context.gpu
+        return on_card(family, gpu.card.sm_count) if family and gpu else family  # The card may be another host's.
+
+    def _untuned(self) -> list[Config]:
+        """The shape's untuned config, in a search on a GPU. It may lead by its energy, which no trial can see."""
+        family = self._family()
+        return [untuned_config([family], self.study.problem)] if family and self._context.gpu else []
+
     def _out_of_time(self, deadline: float) -> bool:
         return bool(self._results) and time.monotonic() > deadline
 
@@ -158,11 +168,8 @@ class Search:
         """Tries what the sampler proposes. Returns whether it stopped because more trials are unlikely to help."""
         if len(self._results) >= goal or self._out_of_time(deadline):
             return False
-        history, context = list(self._results.values()), self._context
-        family = context.family(self._space.generator)
-        if family and context.gpu:  # The card may be another host's.
-            family = on_card(family, context.gpu.card.sm_count)
-        proposer = Proposer(self._store, self.study, self._space, family, history, self._seed)
+        history = list(self._results.values())
+        proposer = Proposer(self._store, self.study, self._space, self._family(), history, self._seed, self._untuned())
 
         def settled() -> bool:
             return budget.until_settled and proposer.settled and len(self._results) >= _FEWEST_TO_SETTLE
@@ -241,14 +248,15 @@ class Search:
         return result, [(result, own), (leader or result, other)]
 
     def _entrants(self) -> list[Result]:
-        """The finalists: the best by score, and the two that a newcomer must beat, which are the default and the last
-        final's winner.
+        """The finalists: the best by score, and those that a newcomer must beat, which are the default, the untuned
+        config and the last final's winner.
         """
         ranked = list(self._ranked())
         mine = [result for result in ranked if self._results.get(config_key(result.config)) is result]
-        default = [result for result in mine if result.config == self._space.default]
+        usual = [self._space.default, *self._untuned()]
+        defaults = [result for result in mine if result.config in usual]
         holder = sorted((result for result in ranked if result.finalist), key=lambda result: result.rank)[:1]
-        entrants = {config_key(result.config): result for result in (*holder, *mine[:_FINALISTS], *default)}
+        entrants = {config_key(result.config): result for result in (*holder, *mine[:_FINALISTS], *defaults)}
         return list(entrants.values()) if mine else []
 
     def _hold_final(self, searches: Sequence["Search"]) -> list[PeerResult]:

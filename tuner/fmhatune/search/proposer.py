@@ -41,15 +41,22 @@ def _hints(store: Store, study: Study, space: Space, family: Family | None) -> t
 
 
 class Proposer:
-    """Names the configs to try. The default goes first, and then what won on the nearest stored shape."""
+    """Names the configs to try. The default goes first, then the nearest stored shape's winner, then `untuned`."""
 
     def __init__(
-        self, store: Store, study: Study, space: Space, family: Family | None, history: Sequence[Result], seed: int
+        self,
+        store: Store,
+        study: Study,
+        space: Space,
+        family: Family | None,
+        history: Sequence[Result],
+        seed: int,
+        untuned: Sequence[Config] = (),
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         winners, hints = _hints(store, study, space, family)
         prior, known = prior_for(family, study.problem), [result.config for result in history]
-        self._sampler = PriorSampler(space, prior, [space.default, *winners], hints, known, seed)
+        self._sampler = PriorSampler(space, prior, [space.default, *winners, *untuned], hints, known, seed)
         self._study = optuna.create_study(direction="minimize", sampler=self._sampler)
         self._pending: dict[str, optuna.Trial] = {}
         for result in history:
