@@ -11,6 +11,7 @@ from fmhatune.deploy import schema
 from fmhatune.deploy.cover import cover
 from fmhatune.deploy.table import read_table
 from fmhatune.errors import UsageError
+from fmhatune.records import Standing
 from fmhatune.runtime.sources import Exported
 from fmhatune_kernels.problem import Problem
 from support.stored import STUDY, add
@@ -30,6 +31,18 @@ def test_a_few_configs_cover_the_shapes_and_a_rule_serves_the_rest(tune, no_gpu)
     expected = {1: 128, 400: 64, 512: 64, 1300: 128, 5000: 128, 8192: 192, 9000: 192, 40000: 192}
     assert {seq: table.choose(Problem.of(64, seq)).config["tile_n"] for seq in expected} == expected
     assert table.choose(Problem.of(64, 512, causal=True)) is None
+
+
+@pytest.mark.parametrize(("long_turns", "expected"), [(True, [64, 192]), (None, [128, 128])])
+def test_a_tie_in_short_turns_does_not_displace_the_winner_of_long_ones(tune, no_gpu, long_turns, expected):
+    winners = {Problem.of(64, 1024): 64, Problem.of(64, 8192): 192}
+    for problem, tile_n in winners.items():
+        study = replace(STUDY, problem=problem, long_turns=long_turns)
+        add(study, config={"tile_n": tile_n}, score_us=100.0, standing=Standing(99, 101, tied=True))
+        add(study, config={"tile_n": 128}, score_us=99.9)
+    assert tune("export --out table.json").status == 0
+    table = read_table(Path("table.json"))
+    assert [table.choose(problem).config["tile_n"] for problem in winners] == expected
 
 
 def test_there_are_at_most_four_unless_a_shape_would_have_none():

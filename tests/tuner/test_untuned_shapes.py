@@ -9,7 +9,7 @@ from fmhatune.catalog.families import family_of
 from fmhatune.catalog.suites import SUITES
 from fmhatune.deploy.cover import cover, regrets
 from fmhatune.estimate.analytic import Constants, estimated_tflops, seconds
-from fmhatune.estimate.forecast import Tuned, forecast
+from fmhatune.estimate.forecast import Tuned, favourite, forecast
 from fmhatune.estimate.work_distribution import work_distribution
 from fmhatune.records import Standing
 from fmhatune.store.listing import passed
@@ -38,6 +38,18 @@ def test_a_spare_place_goes_to_a_small_forecast_gain_but_not_to_a_small_measured
     first, close = {"a": 1.0, "b": 1.03}, {"a": 1.006, "b": 1.0}
     assert cover([first, close]) == ["a"]
     assert cover([first], [close]) == ["a", "b"]
+
+
+def test_a_measured_loss_outweighs_a_forecast_one_that_is_barely_larger():
+    tuned = [{**dict.fromkeys("abcde", 1.2), own: 1.0} for own in "abc"] + [{"a": 1.02, "d": 1.0}]
+    assert sorted(cover(tuned, [{"a": 1.025, "e": 1.0}])) == list("abcd")
+    assert sorted(cover(tuned, [{"a": 1.05, "e": 1.0}])) == list("abce")
+
+
+def test_a_tiny_forecast_lead_yields_only_to_a_config_that_was_always_faster():
+    always, once = ([Tuned(llama(1024), [0.95, 1.0]), Tuned(llama(8192), last)] for last in ([0.9, 1], [1, 0.9]))
+    assert favourite([1.0, 1.005], always) == 1
+    assert favourite([1.0, 1.02], always) == favourite([1.0, 1.005], once) == 0
 
 
 def test_the_all_rounder_gives_way_when_the_specialists_need_every_place():

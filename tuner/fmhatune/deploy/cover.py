@@ -8,37 +8,47 @@ from itertools import pairwise
 
 import numpy as np
 
-from fmhatune.estimate.forecast import Tuned, forecast, kernel_costs
+from fmhatune.estimate.forecast import FORECAST_ERROR, Tuned, forecast, kernel_costs
 from fmhatune.records import Result, Study, config_key
 from fmhatune.store.listing import Passed
 from fmhatune_kernels.problem import FIELDS, Problem
 
 MOST_CONFIGS, GOOD_ENOUGH = 4, 0.01
-_WORTH_A_PLACE = 0.002  # A forecast errs by about 1%, so even a small gain in one may hide a larger.
+_WORTH_A_PLACE = 0.002  # Even a small gain in a forecast may hide a larger.
 _MOST_UNTUNED, _MOST_FORECAST = 100, 100
 _NEAR = 8  # tuned shapes at most, whose estimates a forecast needs beside its own
+_JUST_BEHIND = 1 + 1e-6  # The best keeps its shape in a tie.
 _HOPELESS = 1.15  # A config that is so far behind on every tuned shape is not forecast.
 
 # For one shape: each config that passed there, by key, with its time over the best's.
 Regrets = Mapping[str, float]
 
 
-def regrets(best: Result, trials: Sequence[Passed]) -> Regrets:
+def regrets(best: Result, trials: Sequence[Passed], doubt: float = 0) -> Regrets:
     """Each config's time over the best's: by the final race for finalists, and by their trials for the rest.
 
     A gap that the final could not tell from noise counts only as far as the trials saw it too. With calls of 10 ms it
-    can be 5%.
+    can be 5%. A config counts as slower than its trial by the share `doubt`.
     """
 
     def regret(trial: Passed) -> float:
         scored = trial.score_us / best.score_us if trial.score_us and best.score_us else math.inf
+        scored = max(scored, _JUST_BEHIND) * (1 + doubt)
         if trial.tied is not None and trial.time_us and best.time_us:
             return min(trial.time_us / best.time_us, scored if trial.tied else math.inf)
         if scored < math.inf:
             return scored
         return (best.estimated_tflops or 1) / (trial.estimated_tflops or best.estimated_tflops or 1)
 
-    return {trial.key: max(regret(trial), 1 + 1e-6) for trial in trials} | {config_key(best.config): 1}
+    return {trial.key: max(regret(trial), _JUST_BEHIND) for trial in trials} | {config_key(best.config): 1}
+
+
+def proven_regrets(best: Result, trials: Sequence[Passed]) -> Regrets:
+    """The regrets by which a table's configs are chosen. After a final in long turns, no trial alone is good enough.
+
+    A trial's short turns share one clock, so it cannot see what a config's energy costs at the power cap.
+    """
+    return regrets(best, trials, GOOD_ENOUGH if best.study.long_turns else 0)
 
 
 def _between(shapes: Iterable[Problem], count: int) -> Iterator[Problem]:
@@ -93,14 +103,15 @@ def cover(shapes: Sequence[Regrets], others: Sequence[Regrets] = ()) -> list[str
         tried = [key for key in shape if key in rows]
         table[[rows[key] for key in tried], column] = [shape[key] for key in tried]
     enough = 1 + np.array([GOOD_ENOUGH] * len(shapes) + [_WORTH_A_PLACE] * len(others))
+    errors = np.array([0] * len(shapes) + [FORECAST_ERROR] * len(others))
 
     def partner(rest: list[int], among: Sequence[int] = range(len(keys))) -> tuple[int, int, bool]:
         """The best config to add to `rest`: it leaves the fewest `shapes` untried, then the least worst regret, then
-        the least total.
+        the least total. Forecast regrets are given the benefit of their error, so measured ones come first.
         """
         least = np.minimum(table[among], table[rest].min(axis=0, initial=math.inf))
         known, uncovered = np.where(least < math.inf, least, 0), np.isinf(least[:, : len(shapes)]).sum(axis=1)
-        best = int(np.lexsort((known.sum(axis=1), known.max(axis=1), uncovered))[0])
+        best = int(np.lexsort((known.sum(axis=1), (known - errors).max(axis=1), uncovered))[0])
         return among[best], uncovered[best], bool((known[best] <= enough).all())
 
     while True:

@@ -17,7 +17,7 @@ from fmhatune.build.artifact import Artifact
 from fmhatune.build.cache import sha256
 from fmhatune.build.provider import KernelProvider
 from fmhatune.catalog.untuned import regime
-from fmhatune.deploy.cover import Regrets, cover, regrets, untuned
+from fmhatune.deploy.cover import Regrets, cover, proven_regrets, regrets, untuned
 from fmhatune.deploy.table import FORMAT, read_table
 from fmhatune.errors import UsageError
 from fmhatune.host.paths import followed, replacing, require_writable
@@ -55,19 +55,21 @@ def _rivals(store: Store, best: Sequence[Result]) -> dict[Study, list[Result]]:
 
 def _table(best: Sequence[Result], trials: Mapping[Study, list[Passed]], most_estimates: int | None) -> dict[str, Any]:
     """A spec's table. Each regime has configs of its own, and its shapes give speeds only for those."""
-    first, by_regime = best[0].study, defaultdict[str, dict[Problem, Regrets]](dict)
+    first, by_regime = best[0].study, defaultdict[str, list[Result]](list)
     for result in best:
-        problem = result.study.problem
-        by_regime[regime(first.arch, first.family, problem)][problem] = regrets(result, trials[result.study])
-    keys, served = list[str](), dict[Problem, Regrets]()
-    for shapes in by_regime.values():
-        own = cover(list(shapes.values()), untuned(first, shapes, most_estimates))
+        by_regime[regime(first.arch, first.family, result.study.problem)].append(result)
+    keys, served, picks = list[str](), dict[Problem, Regrets](), dict[Problem, str]()
+    for alike in by_regime.values():
+        shapes = {each.study.problem: regrets(each, trials[each.study]) for each in alike}
+        proven = {each.study.problem: proven_regrets(each, trials[each.study]) for each in alike}
+        own = cover(list(proven.values()), untuned(first, shapes, most_estimates))
+        picks |= {problem: min(own, key=lambda key: shape.get(key, math.inf)) for problem, shape in proven.items()}
         keys += [key for key in own if key not in keys]
         served |= {problem: {key: shape[key] for key in own if key in shape} for problem, shape in shapes.items()}
     entries = []
     for result in best:
-        shape = served[result.study.problem]
-        regret, index = min((shape.get(key, math.inf), index) for index, key in enumerate(keys))
+        shape, pick = served[result.study.problem], picks[result.study.problem]
+        regret, index = shape[pick], keys.index(pick)
         of_best = [round(1 / shape[key], 4) if key in shape else None for key in keys]
         rates = {
             name: rate and rate / regret for name, rate in (("tflops", result.tflops), ("gb_per_s", result.gb_per_s))

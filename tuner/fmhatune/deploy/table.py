@@ -11,7 +11,7 @@ from fmhatune.catalog.families import ARCHS, built_in_families, current_family, 
 from fmhatune.catalog.space import complete, knobs_of
 from fmhatune.catalog.untuned import regime, stand_ins
 from fmhatune.errors import UsageError
-from fmhatune.estimate.forecast import FAR, Tuned, distance, forecast, kernel_costs
+from fmhatune.estimate.forecast import FAR, Tuned, distance, favourite, forecast, kernel_costs
 from fmhatune.host.paths import followed
 from fmhatune_kernels.cost import KernelCost
 from fmhatune_kernels.family import Config, generator_of
@@ -53,8 +53,7 @@ class _Choices(NamedTuple):
         if not (near := [shape for shape in near if distance(problem, shape.problem) <= FAR]) or not self.configs[1:]:
             return self.default
         if self.kernels:
-            times = forecast(problem, near, self.kernels, sms)
-            return self.configs[times.index(min(times))]
+            return self.configs[favourite(forecast(problem, near, self.kernels, sms), near)]
         safest = _safest(problem, near)
         return self.winners[near[0].problem] if safest is None else self.configs[safest]
 

@@ -17,6 +17,7 @@ from fmhatune_kernels.family import Config, generator_of
 from fmhatune_kernels.problem import Problem, Spec
 
 FAR = 3.0  # doublings, beyond which a tuned shape says nothing of another
+FORECAST_ERROR = 0.01
 _MOST_NEAR = 8
 _OWN_ERROR = 0.5  # Part of a shape's error is its own, so even the nearest does not outweigh all others.
 _SWING = 0.8  # So much of the estimate's ups and downs from length to length shows in sustained timings.
@@ -88,3 +89,13 @@ def forecast(
         else:
             times.append(math.inf)
     return [time if time == math.inf else time / min(times) for time in times]
+
+
+def favourite(times: Sequence[float], near: Sequence[Tuned]) -> int:
+    """The config with the best forecast. A lead within the error is no lead over one that was faster on every shape."""
+    close = [index for index, time in enumerate(times) if time <= min(times) + FORECAST_ERROR]
+
+    def is_outdone(index: int) -> bool:
+        return any(all(shape.speeds[other] > shape.speeds[index] for shape in near) for other in close)
+
+    return min(close, key=lambda index: (is_outdone(index), times[index]))
