@@ -6,14 +6,18 @@ python benchmarks/stored_speeds.py [results.db]
 import statistics
 import sys
 from collections.abc import Iterable
+from itertools import groupby
 
 from fmhatune.catalog.families import family_of
 from fmhatune.catalog.suites import MODELS, SUITES
+from fmhatune.measure.ratio import time_ratio
 from fmhatune.records import Result
+from fmhatune.runtime.sources import Shipped
 from fmhatune.store import browse
 from fmhatune.store.results import Store
 from fmhatune_kernels.problem import HEAD_SIZES, Problem
 
+FLOPS_A_CYCLE = 132 * 4096  # of the tensor cores of an H100 or H200, in 16 bits
 CHANGES = [
     ("rescale", "lazy"),
     ("rescale", "always"),
@@ -33,20 +37,37 @@ def row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |")
 
 
-def speeds(store: Store, bests: dict[Problem, Result], named: dict[str, Problem]) -> None:
+def speeds(store: Store, named: dict[str, Result]) -> None:
+    """Each finalist beside the peers in its race."""
     row(["Problem", "Ours", "FA4", "cuDNN", "Over the better peer", "95% interval", "Error over FA4's"])
     row(["---"] * 7)
     leads, by_study = [], browse.peers(store)
-    for name, best in ((name, bests[problem]) for name, problem in named.items() if problem in bests):
-        peers = {peer.name: peer for peer in by_study[best.study]}
-        fa4, cudnn = peers["fa4"], peers["cudnn"]
-        rival = min((peer for peer in (fa4, cudnn) if peer.speedup), key=lambda peer: peer.speedup)
-        rates = (f"{who.tflops:.0f}" if who.tflops else "" for who in (best, fa4, cudnn))
-        ratios = f"{rival.speedup:.3f}", "{:.3f} to {:.3f}".format(*rival.interval)
-        row([name, *rates, *ratios, f"{best.rel_error / fa4.rel_error:.2f}"])
-        leads.append(rival.speedup)
-    if leads:
-        print(f"geometric mean {statistics.geometric_mean(leads):.4f}, at least {min(leads):.3f}\n")
+    for name, result in named.items():
+        peers, (own, beside) = {peer.name: peer for peer in by_study[result.study]}, store.last_race(result)
+        rates = (f"{who.tflops:.0f}" if who.tflops else "" for who in (result, peers["fa4"], peers["cudnn"]))
+        lead, low, high = min(time_ratio(timing, own) for timing in beside.values())
+        error = result.rel_error / peers["fa4"].rel_error
+        row([name, *rates, f"{lead:.3f}", f"{low:.3f} to {high:.3f}", f"{error:.2f}"])
+        leads.append(lead)
+    print(f"geometric mean {statistics.geometric_mean(leads):.4f}, at least {min(leads):.3f}\n")
+
+
+def utilization(store: Store, bests: dict[Problem, Result]) -> None:
+    """The grid's speeds as shares of the tensor cores' peak, at the clock that each kernel ran at."""
+    row(["Of the peak", "1k", "4k", "16k"])
+    row(["---"] * 4)
+    for name, problems in groupby(SUITES["grid"], lambda problem: f"hd {problem.hd}{', causal' * problem.causal}"):
+        clocks = [(bests[each], statistics.median(store.last_race(bests[each])[0].sm_clock_mhz)) for each in problems]
+        row([name, *(f"{best.tflops * 1e6 / (mhz * FLOPS_A_CYCLE):.0%} at {mhz:,.0f} MHz" for best, mhz in clocks)])
+    print()
+
+
+def untuned(store: Store, best: Result) -> Result:
+    """The finalist whose config a call with no tuning takes."""
+    study = best.study
+    config = Shipped().variant(study.arch, study.gpu, study.problem, None).config
+    finalists = [result for result in store.history(study) if result.finalist and result.config == config]
+    return finalists[0] if finalists else sys.exit(f"the config that {study.problem} takes was not in its final")
 
 
 def techniques(store: Store, bests: dict[Problem, Result]) -> None:
@@ -69,7 +90,8 @@ def techniques(store: Store, bests: dict[Problem, Result]) -> None:
 if __name__ == "__main__":
     stored = Store(sys.argv[1] if sys.argv[1:] else "results.db")
     winners = {best.study.problem: best for best in stored.bests({"arch": ["sm90"], "timing": ["sustained"]})}
-    speeds(stored, winners, {f"hd {p.hd}{', causal' * p.causal}, {p.seq // 1024}k": p for p in SUITES["grid"]})
-    speeds(stored, winners, {f"Llama, {p.seq // 1024}k": p for p in SUITES["llama"]})
-    speeds(stored, winners, MODELS)
+    speeds(stored, {f"hd {p.hd}{', causal' * p.causal}, {p.seq // 1024}k": winners[p] for p in SUITES["grid"]})
+    speeds(stored, {f"Llama, {p.seq // 1024}k": winners[p] for p in SUITES["llama"]})
+    speeds(stored, {name: untuned(stored, winners[problem]) for name, problem in MODELS.items()})
+    utilization(stored, winners)
     techniques(stored, winners)
