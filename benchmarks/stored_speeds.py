@@ -1,4 +1,4 @@
-"""The tables of docs/measurements.md, from one card's stored measurements. It times nothing.
+"""The tables of docs/measurements.md, from stored finals of the grid, llama and models suites. It times nothing.
 
 python benchmarks/stored_speeds.py [results.db]
 """
@@ -16,8 +16,8 @@ from fmhatune.runtime.sources import Shipped
 from fmhatune.store import browse
 from fmhatune.store.results import Store
 from fmhatune_kernels.problem import HEAD_SIZES, Problem
+from fmhatune_kernels.sm90.cost import CHIP
 
-FLOPS_A_CYCLE = 132 * 4096  # of the tensor cores of an H100 or H200, in 16 bits
 CHANGES = [
     ("rescale", "lazy"),
     ("rescale", "always"),
@@ -37,15 +37,20 @@ def row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |")
 
 
+def head_and_mask(problem: Problem) -> str:
+    return f"hd {problem.hd}" + ", causal" * problem.causal
+
+
 def speeds(store: Store, named: dict[str, Result]) -> None:
-    """Each finalist beside the peers in its race."""
+    """Each finalist beside FA4 and cuDNN, in the race that it ran with them."""
     row(["Problem", "Ours", "FA4", "cuDNN", "Over the better peer", "95% interval", "Error over FA4's"])
     row(["---"] * 7)
     leads, by_study = [], browse.peers(store)
     for name, result in named.items():
         peers, (own, beside) = {peer.name: peer for peer in by_study[result.study]}, store.last_race(result)
         rates = (f"{who.tflops:.0f}" if who.tflops else "" for who in (result, peers["fa4"], peers["cudnn"]))
-        lead, low, high = min(time_ratio(timing, own) for timing in beside.values())
+        rivals = (timing for peer, timing in beside.items() if peer.split()[0] in ("fa4", "cudnn"))
+        lead, low, high = min(time_ratio(timing, own) for timing in rivals)
         error = result.rel_error / peers["fa4"].rel_error
         row([name, *rates, f"{lead:.3f}", f"{low:.3f} to {high:.3f}", f"{error:.2f}"])
         leads.append(lead)
@@ -56,13 +61,14 @@ def utilization(store: Store, bests: dict[Problem, Result]) -> None:
     """The grid's speeds as shares of the tensor cores' peak, at the clock that each kernel ran at."""
     row(["Of the peak", "1k", "4k", "16k"])
     row(["---"] * 4)
-    for name, problems in groupby(SUITES["grid"], lambda problem: f"hd {problem.hd}{', causal' * problem.causal}"):
+    peak = CHIP.sms * CHIP.mma_flops  # in a cycle
+    for name, problems in groupby(SUITES["grid"], head_and_mask):
         clocks = [(bests[each], statistics.median(store.last_race(bests[each])[0].sm_clock_mhz)) for each in problems]
-        row([name, *(f"{best.tflops * 1e6 / (mhz * FLOPS_A_CYCLE):.0%} at {mhz:,.0f} MHz" for best, mhz in clocks)])
+        row([name, *(f"{best.tflops * 1e6 / (mhz * peak):.0%} at {mhz:,.0f} MHz" for best, mhz in clocks)])
     print()
 
 
-def untuned(store: Store, best: Result) -> Result:
+def shipped_finalist(store: Store, best: Result) -> Result:
     """The finalist whose config a call with no tuning takes."""
     study = best.study
     config = Shipped().variant(study.arch, study.gpu, study.problem, None).config
@@ -90,8 +96,8 @@ def techniques(store: Store, bests: dict[Problem, Result]) -> None:
 if __name__ == "__main__":
     stored = Store(sys.argv[1] if sys.argv[1:] else "results.db")
     winners = {best.study.problem: best for best in stored.bests({"arch": ["sm90"], "timing": ["sustained"]})}
-    speeds(stored, {f"hd {p.hd}{', causal' * p.causal}, {p.seq // 1024}k": winners[p] for p in SUITES["grid"]})
+    speeds(stored, {f"{head_and_mask(p)}, {p.seq // 1024}k": winners[p] for p in SUITES["grid"]})
     speeds(stored, {f"Llama, {p.seq // 1024}k": winners[p] for p in SUITES["llama"]})
-    speeds(stored, {name: untuned(stored, winners[problem]) for name, problem in MODELS.items()})
+    speeds(stored, {name: shipped_finalist(stored, winners[problem]) for name, problem in MODELS.items()})
     utilization(stored, winners)
     techniques(stored, winners)
