@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from cutlass import Int32, Uint32, cute
-from cutlass._mlir.dialects import llvm
 
+from fmhatune_kernels.device.ptx import ptx
 from fmhatune_kernels.switches import unbounded_waits
 
 # The first attempt is all that a wait costs when the data is there. After it, the wait traps once the upper half of
@@ -38,9 +38,8 @@ mbarrier.try_wait.parity.ORDER.shared::cta.b64 done, [$0], $1;
 
 def bounded_wait(barrier: cute.Pointer, phase: Uint32, order: str = "acquire.cta") -> None:
     """Waits until the mbarrier has completed the phase of this parity, and traps if that takes seconds."""
-    operands = [Int32(barrier.toint()).ir_value(), Int32(phase).ir_value()]
     text = _UNBOUNDED_WAIT if unbounded_waits() else _BOUNDED_WAIT
-    llvm.inline_asm(None, operands, text.replace("ORDER", order), "r,r,~{memory}", has_side_effects=True)
+    ptx(text.replace("ORDER", order), [], Int32(barrier.toint()), Int32(phase))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Single PTX instructions on registers and raw addresses, for code that gathers rows and so has no layout to follow."""
+"""Inline PTX on registers and raw addresses: for instructions that the DSL lacks, and rows that follow no layout."""
 
 from collections.abc import Sequence
 from typing import Any

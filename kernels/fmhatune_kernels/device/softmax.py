@@ -8,8 +8,8 @@ import math
 
 import cutlass
 from cutlass import Boolean, Float32, cute
-from cutlass._mlir.dialects import llvm
 
+from fmhatune_kernels.device.ptx import ptx
 from fmhatune_kernels.device.scaling import LOG2_E
 
 _LN_2 = math.log(2)
@@ -36,8 +36,7 @@ def is_huge(row_max: Float32) -> Boolean:
 
 def rounded_product(score: Float32, scale_log2: Float32) -> Float32:
     """A scaled score, rounded as `row_max` was, so that a huge one cancels against it. ptxas never fuses `mul.rn`."""
-    operands = [value.ir_value() for value in (score, scale_log2)]
-    return Float32(llvm.inline_asm(Float32.mlir_type, operands, "mul.rn.f32 $0, $1, $2;", "=f,f,f"))
+    return ptx("mul.rn.f32 $0, $1, $2;", [Float32], score, scale_log2, pure=True)[0]
 
 
 def next_row_max(row_max: Float32, tile_max: Float32, lazy: bool) -> Float32:

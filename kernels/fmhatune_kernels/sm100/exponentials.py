@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from cutlass import Boolean, Float32, Int32, select_
-from cutlass._mlir.dialects import llvm
 from cutlass.cute.arch import add_packed_f32x2, fma_packed_f32x2, fmax, sub_packed_f32x2
 
+from fmhatune_kernels.device.ptx import ptx
 from fmhatune_kernels.device.softmax import exp2, is_huge, rounded_product
 from fmhatune_kernels.sm100.plan import CHUNK, Plan
 
@@ -33,8 +33,7 @@ def _both(value: Float32 | float) -> Pair:
 
 
 def _fma(a: Float32, b: Float32, c: Float32, clamp: str = "") -> Float32:
-    operands = [value.ir_value() for value in (a, b, c)]
-    return Float32(llvm.inline_asm(Float32.mlir_type, operands, f"fma.rn{clamp}.f32 $0, $1, $2, $3;", "=f,f,f,f"))
+    return ptx(f"fma.rn{clamp}.f32 $0, $1, $2, $3;", [Float32], a, b, c, pure=True)[0]
 
 
 def _by_polynomial(share: Pair) -> Pair:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Int32, Uint32, cute
-from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import tcgen05
 
 from fmhatune_kernels.device.pipeline import bounded_wait
+from fmhatune_kernels.device.ptx import ptx
 from fmhatune_kernels.sm100.gemm import cta_group
 
 _ARRIVE_AT_LEADER = """{
@@ -22,17 +22,12 @@ mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [remote];
 }"""
 
 
-def ptx(text: str, *operands: Any) -> None:
-    values = [Int32(operand).ir_value() for operand in operands]
-    llvm.inline_asm(None, values, text, "r," * len(values) + "~{memory}", has_side_effects=True)
-
-
 def fence_before_sync() -> None:
-    ptx("tcgen05.fence::before_thread_sync;")
+    ptx("tcgen05.fence::before_thread_sync;", [])
 
 
 def fence_after_sync() -> None:
-    ptx("tcgen05.fence::after_thread_sync;")
+    ptx("tcgen05.fence::after_thread_sync;", [])
 
 
 def fence_smem_for_gemm(ctas: int) -> None:
@@ -40,7 +35,7 @@ def fence_smem_for_gemm(ctas: int) -> None:
     cute.arch.fence_proxy("async.shared", space="cta")
     if ctas > 1:
         # Arrivals across a pair are relaxed, since a full release at cluster scope also waits for global memory.
-        ptx("fence.release.sync_restrict::shared::cta.cluster;")
+        ptx("fence.release.sync_restrict::shared::cta.cluster;", [])
 
 
 @dataclass(frozen=True)
@@ -84,7 +79,7 @@ class Pipeline:
         if self.ctas > 1 and self.relaxed:
             bounded_wait(barrier, phase, "relaxed.cluster")
             if self.in_smem or not self.fenced:
-                ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
+                ptx("fence.acquire.sync_restrict::shared::cluster.cluster;", [])
         else:
             bounded_wait(barrier, phase, "acquire.cluster" if self.ctas > 1 else "acquire.cta")
         if self.fenced if fence is None else fence:
@@ -96,7 +91,7 @@ class Pipeline:
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             if self.ctas > 1:
-                ptx(_ARRIVE_AT_LEADER, barrier.toint())
+                ptx(_ARRIVE_AT_LEADER, [], Int32(barrier.toint()))
             else:
                 cute.arch.mbarrier_arrive(barrier)
 

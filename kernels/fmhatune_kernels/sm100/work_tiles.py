@@ -12,9 +12,10 @@ from cutlass import Int32, const_expr, cute
 from cutlass._mlir.dialects import llvm
 
 from fmhatune_kernels.device.branches import when
+from fmhatune_kernels.device.ptx import ptx
 from fmhatune_kernels.device.sequences import Coord
 from fmhatune_kernels.sm100.cta import Cta
-from fmhatune_kernels.sm100.pipeline import fence_smem_for_gemm, ptx
+from fmhatune_kernels.sm100.pipeline import fence_smem_for_gemm
 from fmhatune_kernels.sm100.plan import RESPONSE_BYTES
 
 _TRY_CANCEL = "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes{}.b128 [$0], [$1];"
@@ -50,7 +51,7 @@ def _request(cta: Cta, index: Int32) -> None:
         pipeline.producer_acquire(index)
         with cute.arch.elect_one():
             multicast = ".multicast::cluster::all" if cta.plan.ctas > 1 else ""
-            ptx(_TRY_CANCEL.format(multicast), response.toint(), barrier.toint())
+            ptx(_TRY_CANCEL.format(multicast), [], Int32(response.toint()), Int32(barrier.toint()))
 
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, RESPONSE_BYTES)

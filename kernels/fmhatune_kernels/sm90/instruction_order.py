@@ -1,7 +1,8 @@
 """Stops ptxas from moving a WGMMA wait ahead of the arithmetic that is meant to overlap the GEMM."""
 
 from cutlass import Float32
-from cutlass._mlir.dialects import llvm
+
+from fmhatune_kernels.device.ptx import ptx
 
 # Within a basic block ptxas moves a wait upwards, and across a branch it moves arithmetic downwards, unless the branch
 # needs its result. It would turn a branch over one instruction into a predicate, so this one skips two.
@@ -17,4 +18,4 @@ OVER:
 
 def compute_now(value: Float32) -> None:
     """Keeps the arithmetic that leads to `value` ahead of any wait that follows. A NaN costs a short sleep."""
-    llvm.inline_asm(None, [value.ir_value()], _BRANCH_ON, "f,~{memory}", has_side_effects=True)
+    ptx(_BRANCH_ON, [], value)
