@@ -1,6 +1,6 @@
 """What a call with no tuning gets, beside the peers, in long turns. It needs a GPU and the DSL.
 
-python benchmarks/untuned_speed.py                 the `models` suite
+python benchmarks/untuned_speed.py [--suite NAME]  the `models` suite, or another
 python benchmarks/untuned_speed.py --drawn SEED    16 shapes drawn at random: choose the seed after the tables are made
 """
 
@@ -51,7 +51,9 @@ def race(problems: Sequence[Problem]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--drawn", type=int, metavar="SEED")
-    seed = parser.parse_args().drawn
-    chance = random.Random(seed)
-    race(SUITES["models"] if seed is None else [random_problem(chance) for _ in range(DRAWN_SHAPES)])
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument("--suite", choices=SUITES, default="models")
+    shapes.add_argument("--drawn", type=int, metavar="SEED")
+    options = parser.parse_args()
+    chance = random.Random(options.drawn)
+    race(SUITES[options.suite] if options.drawn is None else [random_problem(chance) for _ in range(DRAWN_SHAPES)])

@@ -93,6 +93,21 @@ def test_a_table_that_was_tuned_with_no_cache_serves_one(tune):
     assert compare({"o": o}, reference(q, k[:, :31], v[:, :31], True, 64**-0.5)).status == "ok"
 
 
+@pytest.mark.dsl
+@pytest.mark.slow
+def test_a_table_of_decodes_serves_a_prompt_and_warns_once(tune):
+    problem = "--arch sm90 --hd 64 --seq 1 --seq-k 256 --batch 2 --heads 8 --kv-heads 2 --causal"
+    assert tune(f"fmha {problem} --trials 1 --set generator=decode").status == 0
+    assert tune("export --with-kernels --out table.json").status == 0
+    q, (k, v) = torch.randn(1, 70, 8, 64).bfloat16(), torch.randn(2, 1, 70, 2, 64).bfloat16()
+    with fmhatune.emulating("sm90"), pytest.warns(UserWarning, match="has no tuned shape like") as caught:
+        table = fmhatune.load("table.json")
+        o, again = (table(q, k, v, causal=True) for _ in range(2))
+    assert len(caught) == 1
+    assert torch.equal(o, again)
+    assert compare({"o": o}, reference(q, k, v, True, 64**-0.5)).status == "ok"
+
+
 def test_a_mixed_batch_is_told_from_its_sizes():
     q, k = (torch.empty(1, rows, 2, 64, dtype=torch.bfloat16, device="meta") for rows in (62 + 2 * 2048, 200_000))
     assert problem_of({"q": q, "k": k, "v": k}, Options(packing=(64, 2048, 8192))).decodes == 62

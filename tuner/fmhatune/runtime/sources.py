@@ -165,7 +165,7 @@ class Exported(Source):
         self.check(arch, gpu)
         choice = self.table.choose(problem, sms, alike_only=True)
         if not choice and (choice := self.table.choose(problem, sms)):
-            self._warn_once(f"was tuned on no such shape as a call of {problem.spec} has, so that call may be slow")
+            self._warn_once(f"has no tuned shape like that of this call ({problem.spec}), so it may be slow")
         if not (choice and choice.library):
             advice = "tune such a problem, and export again"
             raise UsageError(f"{self.table.path} has no kernel for {problem.spec}: {advice}")
