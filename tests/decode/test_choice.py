@@ -78,15 +78,21 @@ def test_a_table_keeps_the_regimes_apart(script, tune):
     assert prefill.choose(replace(PREFILL, page_size=16)) is None  # Its kernel takes no page table.
 
 
-@pytest.mark.dsl
-@pytest.mark.slow
-def test_a_table_that_was_tuned_with_no_cache_serves_one(tune):
+@pytest.fixture
+def decode_export(tune):
+    """The path of an export with one decode kernel, which was tuned with no cache."""
     problem = "--arch sm90 --hd 64 --seq 1 --seq-k 256 --batch 2 --heads 8 --kv-heads 2 --causal"
     assert tune(f"fmha {problem} --trials 1 --set generator=decode").status == 0
     assert tune("export --with-kernels --out table.json").status == 0
+    return "table.json"
+
+
+@pytest.mark.dsl
+@pytest.mark.slow
+def test_a_table_that_was_tuned_with_no_cache_serves_one(decode_export):
     q, (k, v) = torch.randn(2, 1, 8, 64).bfloat16(), torch.randn(2, 2, 50, 2, 64).bfloat16()
     with fmhatune.emulating("sm90"):
-        table = fmhatune.load("table.json")
+        table = fmhatune.load(decode_export)
         o = table.with_kvcache(q, k, v, cache_seqlens=31, causal=True)
         with pytest.raises(ValueError, match="no kernel for"):
             table.with_kvcache(q, k, v, softcap=30)
@@ -95,13 +101,10 @@ def test_a_table_that_was_tuned_with_no_cache_serves_one(tune):
 
 @pytest.mark.dsl
 @pytest.mark.slow
-def test_a_table_of_decodes_serves_a_prompt_and_warns_once(tune):
-    problem = "--arch sm90 --hd 64 --seq 1 --seq-k 256 --batch 2 --heads 8 --kv-heads 2 --causal"
-    assert tune(f"fmha {problem} --trials 1 --set generator=decode").status == 0
-    assert tune("export --with-kernels --out table.json").status == 0
+def test_a_table_of_decodes_serves_a_prompt_and_warns_once(decode_export):
     q, (k, v) = torch.randn(1, 70, 8, 64).bfloat16(), torch.randn(2, 1, 70, 2, 64).bfloat16()
     with fmhatune.emulating("sm90"), pytest.warns(UserWarning, match="has no tuned shape like") as caught:
-        table = fmhatune.load("table.json")
+        table = fmhatune.load(decode_export)
         o, again = (table(q, k, v, causal=True) for _ in range(2))
     assert len(caught) == 1
     assert torch.equal(o, again)
